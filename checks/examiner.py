@@ -1,0 +1,77 @@
+"""Judging one claim on one instance, with suspicions confirmed on fresh draws."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedbound.checks import rates
+from fedbound.checks.claim import Claim
+from fedbound.checks.evidence import Evidence, NotMeasured
+from fedbound.checks.experiment import Experiment
+from fedbound.checks.judge import Reading, Tally, merge, read, tally
+from fedbound.checks.sides import OutOfScope, evaluate
+from fedbound.sim.quantities import NOISY, QUANTITIES, Detail
+
+# A confirmation takes 16 times the first look's draws, then if need be 16 such batches.
+_EFFORT = 16
+_BATCHES = (1, 16)
+
+
+class Examiner:
+    """Measures only what its claim turns out to read."""
+
+    def __init__(self, claim: Claim):
+        self.claim = claim
+        self.has_trivial = False
+        self.confirmations = 0
+        self._detail = Detail.BASIC
+        self._noisy = False
+
+    def look(self, experiment: Experiment) -> tuple[Reading, Evidence]:
+        """A first, cheap reading. One that rests on samples is never more than suspect."""
+        counted, evidence = self._tally(experiment, experiment.config.seed, 1)
+        reading = read(counted)
+        if self.claim.hides_constant:
+            return rates.examine(self.claim, experiment.config, reading, evidence), evidence
+        if reading.method == "sampled" and reading.outcome == "broken":
+            reading = replace(reading, outcome="suspect")
+        return reading, evidence
+
+    def confirm(self, experiment: Experiment, persist: bool = True) -> Reading:
+        """A reading on fresh draws, since a search picks the instances whose draws were lucky."""
+        for stage, batches in enumerate(_BATCHES if persist else _BATCHES[:1]):
+            self.confirmations += 1
+            stream = np.random.SeedSequence(experiment.config.seed, spawn_key=(stage,))
+            seeds = stream.generate_state(batches, np.uint64).tolist()
+            reading = read(merge([self._tally(experiment, seed, _EFFORT)[0] for seed in seeds]))
+            if reading.outcome != "suspect":
+                break
+        return reading
+
+    def settle(self, experiment: Experiment) -> Reading:
+        reading = self.look(experiment)[0]
+        return self.confirm(experiment) if reading.method == "sampled" else reading
+
+    def _tally(self, experiment: Experiment, seed: int, effort: int) -> tuple[Tally, Evidence]:
+        setting, claim = experiment.setting, self.claim
+        if unmet := claim.unmet(setting):
+            raise OutOfScope(unmet)
+        # Whether the gate opened is one of the regimes that the search reports.
+        gated = Detail.STEPS if setting.lam and setting.gate == "outside" else Detail.BASIC
+        while True:
+            detail = self._detail | gated | (rates.DETAIL if claim.hides_constant else Detail.BASIC)
+            noisy = self._noisy or setting.T > 1
+            evidence = experiment.measure(
+                detail, expectation=claim.expectation, noisy=noisy, seed=seed, effort=effort
+            )
+            try:
+                sides = evaluate(claim, evidence)
+            except NotMeasured as missing:
+                if QUANTITIES[missing.name].detail in detail:
+                    raise OutOfScope(f"{missing.name} does not exist here") from None
+                self._detail |= QUANTITIES[missing.name].detail
+                continue
+            self.has_trivial |= sides.has_trivial
+            self._noisy |= bool(sides.reads & NOISY)
+            if noisy or not self._noisy:
+                return tally(claim, evidence, sides), evidence

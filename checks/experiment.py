@@ -1,0 +1,116 @@
+"""Evidence about a small separable instance, from the real engine."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbound.checks.evidence import Array, Evidence, setting_of
+from fedbound.sim.config import Config
+from fedbound.sim.draws import Draws, RandomDraws
+from fedbound.sim.engines import ENGINES
+from fedbound.sim.enumeration import EnumeratedDraws, count_outcomes
+from fedbound.sim.protocol import Federated
+from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
+from fedbound.sim.simulation import Record, build_problem, simulate, smallest_kept_share
+
+# Work is counted in gradient entries: replicates × rounds × clients × steps × d.
+_SAMPLING_WORK = 2**14
+_ENUMERATION_WORK = 2**16
+_FEWEST_BLOCKS = 32
+_PATHS = 8
+
+
+class Experiment:
+    """One config's problem, on which any number of independent measurements can be made."""
+
+    def __init__(self, config: Config):
+        self.config = config
+        self.problem = build_problem(config, torch.device("cpu"))
+        protocol, d = config.protocol, len(self.problem.start)
+        kept_share = smallest_kept_share(self.problem, protocol.sparsity)
+        self.setting = setting_of(config, d, kept_share, asdict(self.problem.constants()))
+        self._work = protocol.rounds * config.clients * protocol.local_steps * d
+
+    def measure(
+        self, detail: Detail, *, expectation: bool, noisy: bool, seed: int, effort: int = 1
+    ) -> Evidence:
+        """Run the protocol. `noisy` says that the privacy noise matters, and must be sampled."""
+        draws = self._draws(expectation, noisy and self.setting.sigma > 0, seed, effort)
+        run = Federated(self.problem, self.config.protocol, ENGINES[self.config.engine], draws)
+        with torch.no_grad():
+            records = list(simulate(run, lambda _: detail))
+        values = _Values(records)
+        listed = draws if isinstance(draws, EnumeratedDraws) else None
+        return Evidence(
+            setting=self.setting,
+            values=values,
+            present=values.present,
+            measured_rounds=np.ones(len(records), dtype=bool),
+            weights=listed.weights if listed else np.ones(draws.replicates),
+            blocks=listed.blocks if listed else draws.replicates,
+            enumerated=listed is not None,
+            precision=torch.finfo(self.problem.start.dtype).eps,
+        )
+
+    def opposed(self) -> bool:
+        """Whether two clients' gradients at the start point against each other."""
+        clients = torch.arange(self.problem.clients)[None]
+        points = self.problem.start.expand(1, self.problem.clients, -1)
+        gradients = self.problem.gradients(points, clients, None)[0]
+        return bool((gradients @ gradients.T < 0).any())
+
+    def _draws(self, expectation: bool, noisy: bool, seed: int, effort: int) -> Draws:
+        problem, protocol = self.problem, self.config.protocol
+        outcomes = count_outcomes(problem, protocol)
+        paths = outcomes ** min(protocol.rounds, 64)
+        fewest = (_FEWEST_BLOCKS if expectation else _PATHS) if noisy else 1
+        limit = _ENUMERATION_WORK if expectation else 8 * _PATHS * self._work
+        if paths == 1 or paths * fewest * self._work <= limit:
+            sampled = max(fewest, _SAMPLING_WORK // (paths * self._work) // 4) * effort
+            return EnumeratedDraws(
+                problem, protocol, seed, sampled if noisy and expectation else fewest
+            )
+        replicates = max(2 * _FEWEST_BLOCKS, _SAMPLING_WORK // self._work) * effort
+        return RandomDraws(problem, protocol, seed, replicates if expectation else _PATHS)
+
+
+class _Values(Mapping[str, Array]):
+    """The records as evidence arrays, each built when a claim first reads it."""
+
+    def __init__(self, records: list[Record]):
+        self._records = records
+        self._built: dict[str, Array] = {}
+
+    @cached_property
+    def present(self) -> np.ndarray:
+        return self._stack([record.cohort.present for record in self._records], True) == 1
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._built:
+            axes = TABLES[QUANTITIES[name].table]
+            array = self._stack([r.measured[name] for r in self._records], "client" in axes)
+            self._built[name] = np.where(self.present, array, np.nan) if "client" in axes else array
+        return self._built[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._records[0].measured
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records[0].measured)
+
+    def __len__(self) -> int:
+        return len(self._records[0].measured)
+
+    @staticmethod
+    def _stack(rounds: list[Tensor], by_client: bool) -> Array:
+        """[replicate, round, client, step], padded where cohorts differ in width."""
+        shaped = [v.numpy().reshape(len(v), v.shape[1] if by_client else 1, -1) for v in rounds]
+        replicates, _, steps = shaped[0].shape
+        array = np.full((replicates, len(shaped), max(v.shape[1] for v in shaped), steps), np.nan)
+        for t, values in enumerate(shaped):
+            array[:, t, : values.shape[1]] = values
+        return array

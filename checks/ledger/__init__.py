@@ -1,0 +1,11 @@
+"""The built-in claims, in the order of the proof."""
+
+from fedbound.checks.claim import Claim
+from fedbound.checks.ledger import convergence, descent, drift, local, protocol, repaired
+
+LEDGER: tuple[Claim, ...] = tuple(
+    value
+    for module in (local, descent, drift, convergence, repaired, protocol)
+    for value in vars(module).values()
+    if isinstance(value, Claim)
+)

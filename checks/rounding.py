@@ -1,0 +1,117 @@
+"""How far rounding may have moved each measurement.
+
+A value's error follows the size of the numbers that it was computed from, which can far exceed
+its own when they cancel. A claim is evaluated again on measurements shaken by this much, and
+the movement of lhs − rhs is its allowance. So no claim, built in or not, states a tolerance.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, cached_property
+
+import numpy as np
+
+from fedbound.checks.evidence import Array, Evidence
+
+SHAKES = 6
+_EXACT = frozenset({"cohort_size", "discarded_count", "discarded", "gate"})
+_POOL = 2**16 + 1
+
+
+def relative_error(evidence: Evidence) -> float:
+    """256 units in the last place, and more where many local steps add theirs up."""
+    return 256 * max(1, evidence.setting.Q / 16) * evidence.precision
+
+
+class _Sizes:
+    """The natural size of each kind of quantity."""
+
+    def __init__(self, evidence: Evidence):
+        self.values, self.s = evidence.values, evidence.setting
+        self.curvature = self.s.L if math.isfinite(self.s.L) else 0
+
+    @cached_property
+    def local(self) -> Array:
+        """The length of a client's path."""
+        return self.s.tau * self.values["max_grad_norm"]
+
+    @cached_property
+    def gradient(self) -> Array:
+        """What ∇f and the clients' gradients are made of; rounding x moves them by L‖x‖ too."""
+        largest = self.values.get("population_max_grad_norm")
+        if largest is None:
+            largest = np.fmax.reduce(self.values["max_grad_norm"], 2, keepdims=True, initial=0)
+        moved = self.curvature * self.values["model_norm"]
+        return largest + moved + self.values.get("grad_scale", 0)
+
+    @cached_property
+    def sent(self) -> Array:
+        """The norm of a clipped update."""
+        return np.minimum(self.s.S, self.s.tau * self.gradient)
+
+    @cached_property
+    def position(self) -> Array:
+        return self.values["model_norm"] + self.values["step_norm"]
+
+    @cached_property
+    def loss(self) -> Array:
+        slope = self.values["grad_norm"] + self.values["grad_change"]
+        return self.values["loss_scale"] + slope * self.position
+
+
+def _sized(size: Callable[[_Sizes], Array], names: str) -> dict[str, Callable[[_Sizes], Array]]:
+    return dict.fromkeys(names.split(), size)
+
+
+# Quantities not listed are norms and ratios, accurate relative to themselves.
+_CANCELLING = {
+    **_sized(lambda z: z.local, "update_along offset_along next_offset_along"),
+    **_sized(lambda z: z.values["max_grad_norm"], "gradient_along"),
+    **_sized(lambda z: z.values["masked_norm"], "clip_gap"),
+    **_sized(
+        lambda z: z.values["masked_norm"] * (z.values["noise_error"] / z.s.d) ** 0.5, "noise_error"
+    ),
+    **_sized(lambda z: z.values["update_norm"] * z.values["distortion"] ** 0.5, "distortion"),
+    **_sized(lambda z: z.position, "model_along step_norm"),
+    **_sized(lambda z: z.loss, "loss next_loss"),
+    **_sized(lambda z: z.values["alpha_mean"], "alpha_spread"),
+    **_sized(lambda z: z.sent, "aggregate_norm mean_update_norm"),
+    **_sized(lambda z: z.sent**2, "variance"),
+    **_sized(lambda z: z.s.tau * z.gradient, "unmasked_norm"),
+    **_sized(lambda z: z.gradient, "grad_norm grad_change path_error path_reflection"),
+    **_sized(lambda z: z.s.Q * z.gradient, "path_norm"),
+    **_sized(lambda z: z.gradient * z.sent, "cohort_alignment"),
+    **_sized(
+        lambda z: z.s.tau * z.gradient**2,
+        "unmasked_alignment uneven_alignment even_alignment spread_alignment",
+    ),
+    **_sized(lambda z: z.gradient**2, "bias_sq spread_gradient_alignment spread_own_alignment"),
+    **_sized(
+        lambda z: z.s.Q * z.gradient**2, "noise_alignment path_gap_sq path_drift_sq path_decay_sq"
+    ),
+}
+
+
+@cache
+def _normal_pool() -> Array:
+    return np.random.default_rng(0).standard_normal(_POOL)
+
+
+class Shaker:
+    """Hands out measurements moved at random by their possible rounding error."""
+
+    def __init__(self, evidence: Evidence):
+        self._evidence, self._sizes = evidence, _Sizes(evidence)
+        self._radii: dict[str, Array] = {}
+        self._used = 0
+
+    def shaken(self, name: str) -> Array:
+        value = self._evidence.values[name]
+        if name in _EXACT:
+            return value
+        if name not in self._radii:
+            size = np.abs(value) + (_CANCELLING[name](self._sizes) if name in _CANCELLING else 0)
+            self._radii[name] = relative_error(self._evidence) * size
+        first, self._used = self._used % _POOL, self._used + value.size
+        noise = _normal_pool().take(np.arange(first, first + value.size), mode="wrap")
+        return value + self._radii[name] * noise.reshape(value.shape)

@@ -1,0 +1,242 @@
+"""The schema of a config. Its descriptions are the reference in docs/configuration.md."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+CONFIG_FORMAT = 1
+
+
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+_Numeric = BeforeValidator(_not_a_truth_value)
+_AnyCase = BeforeValidator(_lower)
+Count = Annotated[int, _Numeric]
+Number = Annotated[float, _Numeric]
+Coordinate = Annotated[float, Field(ge=-1e30, le=1e30), _Numeric]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_in_any_case(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        keys = [_lower(key) for key in table]
+        for key in keys:
+            if key in cls.model_fields and keys.count(key) > 1:
+                raise ValueError(f"{key} is given twice, in different letter case; keep one")
+        return dict(zip(keys, table.values(), strict=True))
+
+
+class Data(Section):
+    source: Annotated[Literal["digits"], _AnyCase] = Field(
+        description="scikit-learn's 1,797 digits, scaled to [0, 1]"
+    )
+    clients: Count = Field(ge=1, description="N; each gets at least one row")
+    partition: Annotated[Literal["iid", "dirichlet"], _AnyCase] = Field(
+        "iid", description="how rows are dealt to clients"
+    )
+    alpha: Number = Field(
+        0.5, ge=1e-6, le=1e6, description="the Dirichlet concentration; smaller is more skewed"
+    )
+    test_fraction: Number = Field(
+        0.2, ge=0, lt=1, description="the share of rows held out; 0 trains on every row"
+    )
+
+
+class Model(Section):
+    kind: Annotated[Literal["logistic", "mlp"], _AnyCase] = Field(
+        "logistic", description="softmax regression from zero, or a ReLU network"
+    )
+    hidden: list[Annotated[int, Field(ge=1, le=16384), _Numeric]] = Field(
+        [64], min_length=1, max_length=32, description="the widths of an `mlp`'s hidden layers"
+    )
+
+
+class Objective(Section):
+    shape: Annotated[Literal["huber", "cosine", "quadratic"], _AnyCase] = Field(
+        description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij)"
+    )
+    weights: list[list[Coordinate]] | None = Field(None, description="w: N rows of d")
+    centers: list[list[Coordinate]] | None = Field(None, description="c: N rows of d; default 0")
+    start: list[Coordinate] | None = Field(None, description="x_1; default all ones")
+    gradient_noise: list[Coordinate] | None = Field(
+        None, description="v: each gradient is ∇f_i ± v; default 0"
+    )
+    tensor_sizes: list[Annotated[int, Field(ge=1), _Numeric]] | None = Field(
+        None, description="splits x into tensors, each masked alone; default one tensor"
+    )
+    clients: Count | None = Field(
+        None, ge=1, le=10**6, description="N of a random instance, in place of `weights`"
+    )
+    dimension: Count | None = Field(None, ge=1, le=10**7, description="d of a random instance")
+    heterogeneity: Number = Field(
+        1.0, ge=0, le=1e6, description="the standard deviation of a random instance's centres"
+    )
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(N, d)."""
+        if self.weights is not None:
+            return len(self.weights), len(self.weights[0])
+        assert self.clients is not None
+        assert self.dimension is not None
+        return self.clients, self.dimension
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.weights is None:
+            if self.clients is None or self.dimension is None or self.centers is not None:
+                raise ValueError("give weights, or just clients and dimension for a random one")
+        elif self.clients is not None or self.dimension is not None:
+            raise ValueError("weights already fix the size; remove clients and dimension")
+        elif not self.weights or not self.weights[0]:
+            raise ValueError("weights is empty; give one row of numbers for each client")
+        clients, d = self.size
+        if clients * d > 10**8:
+            raise ValueError("clients × dimension is over the limit of 100,000,000; lower one")
+        for name, rows in ("weights", self.weights), ("centers", self.centers):
+            if rows is not None and (len(rows) != clients or any(len(r) != d for r in rows)):
+                raise ValueError(f"{name} should be {clients} rows of {d} numbers each")
+        for name, row in ("start", self.start), ("gradient_noise", self.gradient_noise):
+            if row is not None and len(row) != d:
+                raise ValueError(f"{name} has {len(row)} numbers; it should have d = {d}")
+        if self.tensor_sizes is not None and sum(self.tensor_sizes) != d:
+            raise ValueError(f"tensor_sizes should add up to d = {d}")
+        return self
+
+
+class Protocol(Section):
+    rounds: Count = Field(ge=1, le=10**6, description="T")
+    cohort_size: Count = Field(ge=1, description="P, at most N; the mean under Poisson sampling")
+    sampling: Annotated[Literal["poisson", "fixed"], _AnyCase] = Field(
+        "poisson", description="each client with probability P/N, or exactly P of them"
+    )
+    local_steps: Count = Field(1, ge=1, le=10**4, description="Q")
+    batch_size: Count | None = Field(
+        None,
+        ge=1,
+        le=10**5,
+        description="rows per gradient, drawn with replacement; default the full gradient",
+    )
+    local_lr: Number = Field(ge=1e-30, le=1e30, description="η_l")
+    server_lr: Number = Field(1.0, ge=1e-30, le=1e30, description="η_g")
+    clip_norm: Number = Field(ge=1e-30, le=1e30, description="S; a large one turns clipping off")
+    noise_multiplier: Number = Field(
+        ge=0, le=1e6, description="σ: 0 (not private), or at least 1e-6"
+    )
+    noise_at: Annotated[Literal["clients", "server"], _AnyCase] = Field(
+        "clients", description="who adds the noise; the sum has the same law"
+    )
+    delta: Number = Field(1e-5, ge=1e-30, lt=1, description="the δ at which ε is reported")
+    blur: Number = Field(0.0, ge=0, description="λ, with λη_l ≤ 1")
+    blur_gate: Annotated[Literal["outside", "always"], _AnyCase] = Field(
+        "outside", description="pull only when ‖u‖ > S, or always (FedProx)"
+    )
+    sparsity: Number = Field(0.0, ge=0, lt=1, description="the share of each tensor that LUS drops")
+    sparsity_score: Annotated[Literal["utility", "magnitude"], _AnyCase] = Field(
+        "utility", description="keep the largest entries of g∘u, or of u"
+    )
+
+    @property
+    def scores_by_gradient(self) -> bool:
+        """Whether each client takes one more gradient, for the utility score."""
+        return self.sparsity > 0 and self.sparsity_score == "utility"
+
+    @property
+    def gradients_per_client(self) -> int:
+        return self.local_steps + self.scores_by_gradient
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.blur * self.local_lr > 1:
+            raise ValueError(
+                f"blur × local_lr is {self.blur * self.local_lr:g} but must be at most 1; "
+                f"lower blur to {1 / self.local_lr:g} or less"
+            )
+        if 0 < self.noise_multiplier < 1e-6:
+            raise ValueError("noise_multiplier is below 1e-6; use 0 for a run without noise")
+        return self
+
+
+class Counterexample(Section):
+    claim: str = Field(description="the id of the claim that this config breaks")
+    claims_file: str | None = Field(None, description="the file that declares it, if not built in")
+
+
+class Config(Section):
+    """A run: its problem, its protocol, and how it is computed and measured."""
+
+    format: Count = Field(CONFIG_FORMAT, ge=1, description="the version of this file format")
+    seed: Count = Field(0, ge=0, lt=2**63, description="fixes the split, the start and every draw")
+    replicates: Count = Field(
+        1, ge=1, le=10**6, description="independent runs on the same clients, from the same start"
+    )
+    device: Annotated[str, _AnyCase] = Field(
+        "auto", description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present"
+    )
+    dtype: Annotated[Literal["float32", "float64"], _AnyCase] = Field(
+        "float32", description="the precision of training; measurements are summed in float64"
+    )
+    engine: Annotated[Literal["auto", "batched", "loop"], _AnyCase] = Field(
+        "auto", description="`auto` is `batched`; `loop` is the plain per-client reference"
+    )
+    measure_every: Count = Field(
+        1, ge=0, description="rounds between whole-population measurements; 0 turns them off"
+    )
+    measure_path: bool = Field(
+        False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
+    )
+    data: Data | None = None
+    model: Model | None = None
+    objective: Objective | None = None
+    protocol: Protocol
+    sweep: dict[str, Any] | None = Field(None, description="ignored by `run`")
+    counterexample: Counterexample | None = None
+
+    @property
+    def clients(self) -> int:
+        if self.data is not None:
+            return self.data.clients
+        assert self.objective is not None
+        return self.objective.size[0]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_format(cls, table: Any) -> Any:
+        version = table.get("format") if isinstance(table, dict) else None
+        if isinstance(version, int) and version > CONFIG_FORMAT:
+            raise ValueError(f"format {version} is newer than this fedbound reads; upgrade it")
+        return table
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.data is None) == (self.objective is None):
+            raise ValueError("give exactly one of [data] and [objective]")
+        if self.objective is not None and self.model is not None:
+            raise ValueError("[model] goes with [data], not with [objective]; remove it")
+        if self.objective is not None and self.protocol.batch_size is not None:
+            raise ValueError(
+                "protocol.batch_size has no meaning for an [objective], which has no rows; "
+                "remove it, and set objective.gradient_noise for stochastic gradients"
+            )
+        if self.protocol.cohort_size > self.clients:
+            raise ValueError(
+                f"protocol.cohort_size is {self.protocol.cohort_size} but there are only "
+                f"{self.clients} clients; lower it to {self.clients} or less"
+            )
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", self.device):
+            raise ValueError(f"device is {self.device!r}; use 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        return self

@@ -1,0 +1,88 @@
+"""Configs to and from TOML, with one plain message for whatever is wrong."""
+
+import difflib
+import reprlib
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import ValidationError
+
+from fedbound.sim.config import Config, Section
+from fedbound.sim.errors import InputError
+
+_LARGEST_FILE = 16 * 2**20
+
+
+def read_config(path: Path) -> Config:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a TOML config.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save the config as UTF-8.") from None
+    if len(text) > _LARGEST_FILE:
+        raise InputError(f"{path}: over the limit of 16 MiB for a config.")
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f'{path}: not valid TOML: {error}. Write key = 0.1 or key = "text", one a line.'
+        ) from None
+    return parse_config(table, str(path))
+
+
+def parse_config(table: Mapping[str, Any], origin: str = "config") -> Config:
+    try:
+        return Config.model_validate(dict(table))
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and the misspelling is the cause.
+        first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        raise InputError(f"{origin}: {_explain(first)}") from None
+
+
+def config_text(config: Config) -> str:
+    """The config as TOML, with every default written out."""
+    table = config.model_dump(exclude_none=True)
+    return tomli_w.dumps(table)
+
+
+def sections() -> Iterator[tuple[str, type[Section]]]:
+    """Each table of a config with its schema. The top level's name is empty."""
+    yield "", Config
+    for name, field in Config.model_fields.items():
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and Section in kind.__bases__:
+                yield name, kind
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    where = error["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in where)[1:]
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {key}. {_suggest('.'.join(where[:-1]), str(where[-1]))}"
+    if error["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if error["type"] == "model_type":
+        return f"{key} should be a table. Write [{key}] above its keys."
+    reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "value_error" and isinstance(error["input"], dict):
+        return f"in [{key}], {reason}." if key else f"{reason}."
+    if error["type"] == "greater_than_equal" and 0 < error["ctx"]["ge"] < 1:
+        reason = f"should be positive (at least {error['ctx']['ge']:g})"
+    elif error["type"] == "less_than_equal":
+        reason = f"should be at most {error['ctx']['le']:g}"
+    return f"{key} is {reprlib.repr(error['input'])} but {reason}."
+
+
+def _suggest(table: str, key: str) -> str:
+    keys = {name: list(schema.model_fields) for name, schema in sections()}
+    for name, known in keys.items():
+        if key in known:
+            return f"Move it under [{name}]." if name else "Move it above the first [table]."
+    if close := difflib.get_close_matches(key, keys[table], n=1):
+        return f"Did you mean {close[0]}?"
+    return f"The keys here are {', '.join(keys[table])}."

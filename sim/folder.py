@@ -1,0 +1,103 @@
+"""The run folder's layout, and reading it back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+import pyarrow
+from pydantic import BaseModel, ValidationError
+
+from fedbound.sim.config import Config
+from fedbound.sim.config_file import read_config
+from fedbound.sim.errors import InputError
+from fedbound.sim.quantities import TABLES
+
+RUN_FORMAT = 1
+
+
+class _Versioned(BaseModel):
+    format: int = RUN_FORMAT
+
+
+class Summary(_Versioned):
+    """summary.json. The results are null until the run ends, and ε is null if it is not private."""
+
+    status: Literal["unfinished", "complete", "diverged"]
+    versions: dict[str, str]
+    device: str
+    clients: int
+    parameters: int
+    kept_share: float
+    constants: dict[str, float | None]
+    delta: float
+    accountant: str
+    adjacency: str
+    rounds_done: int = 0
+    epsilon: float | None = None
+    final_loss: float | None = None
+    final_test_accuracy: float | None = None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A stored run. Each of `tables` has a row for each replicate, round and index of its own."""
+
+    path: Path
+    config: Config
+    summary: Summary
+    tables: dict[str, pd.DataFrame]
+
+    @property
+    def rounds(self) -> pd.DataFrame:
+        return self.tables["rounds"]
+
+    @property
+    def clients(self) -> pd.DataFrame:
+        return self.tables["clients"]
+
+
+def require_unused(folder: Path) -> None:
+    """Refuse an output folder that holds anything, so that no result is ever overwritten."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Choose another.")
+
+
+def read_run(folder: Path) -> RunFolder:
+    summary = _read_summary(folder / "summary.json")
+    config = read_config(folder / "config.toml")
+    tables = {name: _read_table(folder / f"{name}.parquet", name) for name in TABLES}
+    # Parts are written table by table, rounds last, so a killed run can have rows beyond it.
+    last = tables["rounds"]["round"].max()
+    for name, table in tables.items():
+        tables[name] = table[table["round"] <= last]
+    if tables["rounds"].empty:
+        raise InputError(f"{folder} holds no finished round. Run it again into a new folder.")
+    return RunFolder(folder, config, summary, tables)
+
+
+def _read_summary(path: Path) -> Summary:
+    if not path.is_file():
+        raise InputError(
+            f"{path.parent} is not a run folder: it has no summary.json. "
+            "Give the --out folder of `fedbound run`."
+        )
+    try:
+        version = _Versioned.model_validate_json(path.read_bytes()).format
+        if version > RUN_FORMAT:
+            raise InputError(f"{path}: format {version} is newer than this fedbound; upgrade it.")
+        return Summary.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = "".join(f"{part}: " for part in first["loc"])
+        raise InputError(f"{path} is damaged ({where}{first['msg']}). Restore it.") from None
+
+
+def _read_table(path: Path, name: str) -> pd.DataFrame:
+    keys = ["replicate", "round", *TABLES[name]]
+    try:
+        if path.is_dir() and not any(path.glob("*.parquet")):
+            return pd.DataFrame(columns=keys, dtype="int64")
+        return pd.read_parquet(path).sort_values(keys, ignore_index=True)
+    except (OSError, KeyError, pyarrow.ArrowException) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it.") from None

@@ -1,0 +1,87 @@
+"""Measurements of what a round did, each taken from its tensors and summed in float64."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedbound.sim.mechanism import norm
+from fedbound.sim.problem import Evaluation
+from fedbound.sim.protocol import Federated, Round
+
+Measured = dict[str, Tensor]
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double() * b.double()).sum(-1)
+
+
+def measure_cohort(run: Federated, round_: Round) -> Measured:
+    updates, present = round_.updates, round_.cohort.present
+    alpha, masked_norm = updates.clipped.alpha, updates.clipped.norm_before
+    update_norm = masked_norm if updates.mask is None else norm(updates.raw)
+    size = present.sum(1)
+    measured = {
+        "cohort_size": size,
+        "clip_fraction": ((alpha < 1) & present).sum(1).double() / size.clamp(min=1),
+        "discarded_count": (updates.discarded & present).sum(1),
+        "aggregate_norm": norm(round_.aggregate),
+        "noise_norm": norm(round_.noise),
+        "step_norm": norm(round_.next_x - round_.x),
+        "model_norm": norm(round_.x),
+        "update_norm": update_norm,
+        "masked_norm": masked_norm,
+        "alpha": alpha,
+        "beta": torch.where(update_norm > 0, masked_norm / update_norm, 1),
+        "clip_gap": (masked_norm - run.protocol.clip_norm).clamp(min=0),
+        "max_grad_norm": updates.trained.max_grad_norm,
+        "discarded": updates.discarded,
+    }
+    if round_.sent is not None:
+        measured["noise_error"] = norm(round_.sent - updates.masked) ** 2 / round_.x.shape[-1]
+    return measured
+
+
+def measure_steps(run: Federated, round_: Round, direction: Tensor) -> Measured:
+    """The cohort's local steps along one direction.
+
+    A linear identity between vectors holds along it, and a broken one almost surely does not.
+    """
+    updates, path = round_.updates, round_.updates.trained.path
+    assert path is not None
+    offsets = dot(path.offsets, direction)
+    kept_share = torch.ones_like(updates.clipped.alpha)
+    if updates.mask is not None:
+        masks = updates.mask.split([math.prod(s) for s in run.problem.tensors.values()], dim=-1)
+        kept_share = torch.stack([mask.double().mean(-1) for mask in masks]).amin(0)
+    return {
+        "model_along": dot(round_.x, direction),
+        "sent_norm": norm(updates.clipped.update),
+        "distortion": norm(updates.clipped.update - updates.raw) ** 2,
+        "kept_share": kept_share,
+        "update_along": dot(updates.raw, direction),
+        "gate": path.gates,
+        "offset_norm": norm(path.offsets[:, :, :-1]),
+        "step_grad_norm": norm(path.gradients),
+        "offset_along": offsets[..., :-1],
+        "next_offset_along": offsets[..., 1:],
+        "gradient_along": dot(path.gradients, direction),
+    }
+
+
+def measure_objective(
+    run: Federated, round_: Round, before: Evaluation, after: Evaluation
+) -> Measured:
+    scaling = round_.updates.clipped.alpha * round_.cohort.present / run.protocol.cohort_size
+    unmasked = (scaling[..., None] * round_.updates.raw).sum(1)
+    return {
+        "loss": before.loss,
+        "next_loss": after.loss,
+        "grad_norm": norm(before.gradient),
+        "grad_change": norm(after.gradient - before.gradient),
+        "cohort_alignment": dot(before.gradient, round_.aggregate),
+        "unmasked_alignment": dot(before.gradient, unmasked),
+        "unmasked_norm": norm(unmasked),
+        "loss_scale": torch.maximum(before.loss_scale, after.loss_scale),
+        "grad_scale": before.grad_scale,
+    }

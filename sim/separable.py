@@ -1,0 +1,122 @@
+"""Objectives f_i(x) = Σ_j w_ij φ(x_j − c_ij), whose constants are known in closed form.
+
+A stochastic gradient is ∇f_i ± v with a fair sign, so small cases can be enumerated.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedbound.sim.config import Objective
+from fedbound.sim.draws import Purpose, generator
+from fedbound.sim.problem import Constants, Evaluation, Problem
+
+_Array = NDArray[np.float64]
+_Elementwise = Callable[[Tensor], Tensor]
+
+# φ and φ′. Each φ has |φ″| ≤ 1, and all but the quadratic have |φ′| ≤ 1.
+_SHAPES: dict[str, tuple[_Elementwise, _Elementwise]] = {
+    "huber": (
+        lambda r: torch.where(r.abs() <= 1, r * r / 2, r.abs() - 0.5),
+        lambda r: r.clamp(-1, 1),
+    ),
+    "cosine": (lambda r: 2 * torch.sin(r / 2) ** 2, torch.sin),  # 1 − cos r, without cancelling
+    "quadratic": (lambda r: r * r / 2, lambda r: r),
+}
+
+
+class Separable(Problem):
+    def __init__(self, spec: Objective, seed: int, dtype: torch.dtype, device: torch.device):
+        self.clients, d = spec.size
+        self.shape = spec.shape
+        self._phi, self._slope = _SHAPES[spec.shape]
+        given = (*_weights_and_centers(spec, seed), spec.gradient_noise or [0.0] * d)
+        on_host = [torch.tensor(np.asarray(values), dtype=dtype) for values in given]
+        # The constants are those of the problem as rounded to the dtype.
+        self._w, self._c, self._v = (values.double().numpy() for values in on_host)
+        self._weights, self._centers, self._noise = (values.to(device) for values in on_host)
+        self.start = torch.tensor(spec.start or [1.0] * d, dtype=dtype, device=device)
+        self.tensors = {f"x{k}": (n,) for k, n in enumerate(spec.tensor_sizes or [d])}
+        self.sample_width = int(self._v.any())
+        self.gradient_cost = d
+
+    def gradients(self, points: Tensor, clients: Tensor, sample: Tensor | None) -> Tensor:
+        exact = self._weights[clients] * self._slope(points - self._centers[clients])
+        if sample is None:
+            return exact
+        return exact + torch.where(sample < 0.5, -self._noise, self._noise)
+
+    def client_loss(self, point: Tensor, client: int, sample: Tensor | None) -> Tensor:
+        loss = self._weights[client] @ self._phi(point - self._centers[client])
+        if sample is None:
+            return loss
+        return loss + (-1 if sample[0] < 0.5 else 1) * (self._noise @ point)
+
+    def evaluate(self, x: Tensor) -> Evaluation:
+        weights = self._weights.double()
+        r = x.double()[:, None] - self._centers.double()
+        losses, slopes = weights * self._phi(r), weights * self._slope(r)
+        return Evaluation(
+            loss=losses.sum((1, 2)) / self.clients,
+            gradient=slopes.sum(1) / self.clients,
+            loss_scale=(losses.abs() + (r * slopes).abs()).sum((1, 2)) / self.clients,
+            grad_scale=(weights * r).abs().sum((1, 2)) / self.clients,
+        )
+
+    def constants(self) -> Constants:
+        size = np.abs(self._w)
+        noise = float(np.linalg.norm(self._v))
+        steepest = float(np.linalg.norm(self._w, axis=1).max())
+        return Constants(
+            L=float(size.max()),
+            G=None if self.shape == "quadratic" else steepest + noise,
+            sigma_l=noise,
+            sigma_g=self._heterogeneity(),
+            L_f=float(size.mean(0).max()),
+            H=float(size.mean(0).sum()),
+            f_star=self._floor(),
+        )
+
+    def _heterogeneity(self) -> float | None:
+        """A bound on ‖∇f_i − ∇f‖, comparing each client with one at the mean centre."""
+        w, away = self._w, np.abs(self._c - self._c.mean(0))
+        if self.shape == "quadratic":
+            if (w != w[0]).any():
+                return None
+            return float(np.linalg.norm(w * away, axis=1).max())
+        moved = np.abs(w) * np.minimum(away, 2)
+        gap = np.abs(w - w.mean(0)) + moved + moved.mean(0)
+        gap = np.minimum(gap, np.abs(w) + np.abs(w).mean(0))
+        return float(np.linalg.norm(gap, axis=1).max())
+
+    def _floor(self) -> float | None:
+        """A lower bound on f, coordinate by coordinate; exact but for the Huber shape."""
+        floors = [self._coordinate_floor(w, c) for w, c in zip(self._w.T, self._c.T, strict=True)]
+        floor = sum(floors) / self.clients
+        return floor if math.isfinite(floor) else None
+
+    def _coordinate_floor(self, w: _Array, c: _Array) -> float:
+        total = math.fsum(w)
+        if self.shape == "cosine":
+            return total - float(np.abs(w @ np.exp(1j * c)))
+        if total < 0:
+            return -math.inf
+        if self.shape == "huber":
+            # φ is 1-Lipschitz, so moving every centre to their mean changes the sum by this much.
+            return 0.0 if (w >= 0).all() else -float(np.abs(w) @ np.abs(c - c.mean()))
+        if total == 0:
+            return -math.inf if math.fsum(w * c) else float(w @ c**2) / 2
+        return float(w @ (c - w @ c / total) ** 2) / 2
+
+
+def _weights_and_centers(spec: Objective, seed: int) -> tuple[_Array, _Array]:
+    """As given, or a random instance: shared weights in [0.5, 1] and Gaussian centres."""
+    if spec.weights is not None:
+        return np.array(spec.weights), np.array(spec.centers or np.zeros(spec.size))
+    rng = generator(seed, 0, Purpose.PROBLEM)
+    weights = np.tile(rng.uniform(0.5, 1, spec.size[1]), (spec.size[0], 1))
+    return weights, spec.heterogeneity * rng.standard_normal(spec.size)

@@ -1,0 +1,88 @@
+"""The appendix's results and their repairs, as pure functions of a `Setting`.
+
+`eqN` returns the right side of Eq. N: a number, or `Terms` where it is a sum.
+"""
+
+from fedbound.theory.assumptions import (
+    BOUNDED_BELOW,
+    BOUNDED_GRADIENT,
+    BOUNDED_VARIANCE,
+    CLIENT_NOISE,
+    DRIFT_STEP,
+    EXACT_GRADIENTS,
+    FIXED_SIZE,
+    GATED,
+    MAGNITUDE_SCORE,
+    NO_MASK,
+    REPAIRED_STEP,
+    SMOOTH,
+    THEOREM2,
+    THEOREM2_STEP,
+    UNGATED,
+    Assumption,
+    StepLimit,
+)
+from fedbound.theory.convergence import eq25, eq26, eq27, eq28, theorem2
+from fedbound.theory.descent import eq18, eq19, eq20, eq21, eq21_repaired
+from fedbound.theory.drift import eq22, eq23, eq24, eq24_repaired
+from fedbound.theory.privacy import theorem1, theorem1_applies
+from fedbound.theory.repaired import (
+    bias_bound,
+    round_repaired,
+    theorem2_apriori,
+    theorem2_repaired,
+    variance_bound,
+)
+from fedbound.theory.setting import Setting, Terms
+from fedbound.theory.unrolling import eq15, eq16, eq16_repaired, eq17, lemma2, lemma2_repaired
+from fedbound.theory.update_error import eq14
+
+__all__ = [
+    "BOUNDED_BELOW",
+    "BOUNDED_GRADIENT",
+    "BOUNDED_VARIANCE",
+    "CLIENT_NOISE",
+    "DRIFT_STEP",
+    "EXACT_GRADIENTS",
+    "FIXED_SIZE",
+    "GATED",
+    "MAGNITUDE_SCORE",
+    "NO_MASK",
+    "REPAIRED_STEP",
+    "SMOOTH",
+    "THEOREM2",
+    "THEOREM2_STEP",
+    "UNGATED",
+    "Assumption",
+    "Setting",
+    "StepLimit",
+    "Terms",
+    "bias_bound",
+    "eq14",
+    "eq15",
+    "eq16",
+    "eq16_repaired",
+    "eq17",
+    "eq18",
+    "eq19",
+    "eq20",
+    "eq21",
+    "eq21_repaired",
+    "eq22",
+    "eq23",
+    "eq24",
+    "eq24_repaired",
+    "eq25",
+    "eq26",
+    "eq27",
+    "eq28",
+    "lemma2",
+    "lemma2_repaired",
+    "round_repaired",
+    "theorem1",
+    "theorem1_applies",
+    "theorem2",
+    "theorem2_apriori",
+    "theorem2_repaired",
+    "variance_bound",
+]

@@ -1,0 +1,76 @@
+"""The hypotheses of the results, as predicates on a setting."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, isfinite, sqrt
+from typing import Literal
+
+from fedbound.theory.setting import Setting
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A condition in words, and the test of it."""
+
+    statement: str
+    test: Callable[[Setting], bool]
+
+    def failure(self, s: Setting) -> str | None:
+        """What is wrong with the setting, or None if it meets the assumption."""
+        return None if self.test(s) else f"needs {self.statement}"
+
+
+@dataclass(frozen=True)
+class StepLimit:
+    """An upper limit on a step size. The limit on η_l must not depend on η_l or η_g."""
+
+    statement: str
+    symbol: Literal["eta_l", "eta_g"]
+    limit: Callable[[Setting], float]
+
+    def test(self, s: Setting) -> bool:
+        return getattr(s, self.symbol) <= self.limit(s)
+
+    def failure(self, s: Setting) -> str | None:
+        """What is wrong with the setting, or None if it meets the limit."""
+        if self.test(s):
+            return None
+        name = self.symbol.replace("eta", "η")
+        return (
+            f"needs {self.statement}: {name} is {getattr(s, self.symbol):.4g} "
+            f"and the limit {self.limit(s):.4g}"
+        )
+
+
+Condition = Assumption | StepLimit
+
+
+def _reciprocal(value: float) -> float:
+    return 1 / value if value else inf
+
+
+SMOOTH = Assumption("L-smooth clients", lambda s: isfinite(s.L))
+BOUNDED_GRADIENT = Assumption("gradients bounded by G", lambda s: isfinite(s.G))
+BOUNDED_VARIANCE = Assumption(
+    "variances bounded by σ_l² and σ_g²", lambda s: isfinite(s.sigma_l) and isfinite(s.sigma_g)
+)
+BOUNDED_BELOW = Assumption("f bounded below", lambda s: isfinite(s.f_star))
+
+EXACT_GRADIENTS = Assumption("exact gradients (σ_l = 0)", lambda s: s.sigma_l == 0)
+FIXED_SIZE = Assumption("fixed-size sampling", lambda s: s.sampling == "fixed")
+CLIENT_NOISE = Assumption("noise added by the clients", lambda s: s.noise_at == "clients")
+NO_MASK = Assumption("no mask (sparsity = 0)", lambda s: s.kappa == 1)
+MAGNITUDE_SCORE = Assumption(
+    "the magnitude score, or no mask", lambda s: s.score == "magnitude" or s.kappa == 1
+)
+UNGATED = Assumption("BLUR's gate always on, or λ = 0", lambda s: s.gate == "always" or s.lam == 0)
+GATED = Assumption("λ > 0 with BLUR's gate in use", lambda s: s.gate == "outside" and s.lam > 0)
+
+# Printed as 1/√(60QL). Going from Eq. 25 to Eq. 26 needs 30L²Q²η_l² ≤ 1/2, which is this.
+THEOREM2_STEP = StepLimit("η_l ≤ 1/(√60·Q·L)", "eta_l", lambda s: _reciprocal(sqrt(60) * s.Q * s.L))
+# The appendix states no condition for Eq. 23; the drift grows exponentially without one.
+DRIFT_STEP = StepLimit("η_l ≤ 1/(4·Q·L)", "eta_l", lambda s: _reciprocal(4 * s.Q * s.L))
+REPAIRED_STEP = StepLimit("η_g·η_l·Q·L_f ≤ 1", "eta_g", lambda s: _reciprocal(s.tau * s.L_f))
+
+# What Theorem 2 and every step toward it may assume.
+THEOREM2: tuple[Condition, ...] = (SMOOTH, BOUNDED_GRADIENT, BOUNDED_VARIANCE, THEOREM2_STEP)

@@ -1,0 +1,24 @@
+"""What masking, clipping and noise do to one client's update: Eq. 14."""
+
+import numpy as np
+
+from fedbound.theory.setting import Real, Setting, Terms
+
+
+def eq14(s: Setting, *, norm: Real, cohort_size: Real) -> Terms:
+    """E‖sent − Δ‖²/d = max(0, ‖Δ‖ − S)²/d + σ²S²/|cohort|, the main text's Eq. 2.
+
+    Δ is the update before clipping, of the given norm, and each client adds its share of noise.
+    """
+    return Terms(
+        clipping=np.maximum(0, norm - s.S) ** 2 / s.d,
+        noise=s.sigma**2 * s.S**2 / cohort_size,
+    )
+
+
+def distortion(*, norm: Real, alpha: Real, beta: Real) -> Terms:
+    """‖αM∘u − u‖² = (1 − β² + β²(1 − α)²)‖u‖² for any mask M, where ‖u‖ is `norm`."""
+    return Terms(
+        mask=(1 - beta**2) * norm**2,
+        clipping=beta**2 * (1 - alpha) ** 2 * norm**2,
+    )
