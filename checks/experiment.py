@@ -1,6 +1,7 @@
 """Evidence about a small separable instance, from the real engine."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import asdict
 from functools import cached_property
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedbound.checks.evidence import Array, Evidence, setting_of
-from fedbound.sim.config import Config
+from fedbound.sim.config import Config, Protocol
 from fedbound.sim.draws import Draws, RandomDraws
 from fedbound.sim.engines import ENGINES
 from fedbound.sim.enumeration import EnumeratedDraws, count_outcomes
@@ -28,11 +29,20 @@ class Experiment:
     """One config's problem, on which any number of independent measurements can be made."""
 
     def __init__(self, config: Config):
-        self.config = config
         self.problem = build_problem(config, torch.device("cpu"))
+        self._constants = asdict(self.problem.constants())
+        self._adopt(config)
+
+    def varied(self, protocol: Protocol, seed: int) -> "Experiment":
+        """The same problem under another protocol, with other draws."""
+        other = copy(self)
+        other._adopt(self.config.model_copy(update={"protocol": protocol, "seed": seed}))
+        return other
+
+    def _adopt(self, config: Config) -> None:
         protocol, d = config.protocol, len(self.problem.start)
         kept_share = smallest_kept_share(self.problem, protocol.sparsity)
-        self.setting = setting_of(config, d, kept_share, asdict(self.problem.constants()))
+        self.config, self.setting = config, setting_of(config, d, kept_share, self._constants)
         self._work = protocol.rounds * config.clients * protocol.local_steps * d
 
     def measure(
@@ -41,7 +51,7 @@ class Experiment:
         """Run the protocol. `noisy` says that the privacy noise matters, and must be sampled."""
         draws = self._draws(expectation, noisy and self.setting.sigma > 0, seed, effort)
         run = Federated(self.problem, self.config.protocol, ENGINES[self.config.engine], draws)
-        with torch.no_grad():
+        with torch.inference_mode(self.config.engine != "loop"):
             records = list(simulate(run, lambda _: detail))
         values = _Values(records)
         listed = draws if isinstance(draws, EnumeratedDraws) else None

@@ -57,7 +57,7 @@ class Reading:
 
 
 def tally(claim: Claim, evidence: Evidence, sides: Sides) -> Tally:
-    rows = (1.0, sides.rounding, sides.lhs, *sides.terms.values())
+    rows = (np.ones(()), sides.rounding, sides.lhs, *sides.terms.values())
     sums = np.stack([np.where(sides.cases, row, 0) for row in rows])
     few_runs = evidence.blocks < statistics.FEWEST_DRAWS
     method = _method(claim, evidence, sides.reads)
@@ -132,6 +132,9 @@ def read(counted: Tally) -> Reading:
     elif (excess > margin).any():
         outcome, candidates = "suspect", excess > margin
     worst = int(np.where(candidates, scores, -2).argmax())
+    score = round(float(scores[worst]), 9)
+    if counted.equality and telling[worst]:  # an equality has no slack to steer by
+        score = max(score, 0.0)
 
     positive = rhs > 100 * rounding
     ratios = np.stack([lhs - rounding, lhs - rounding - margin])[:, positive] / rhs[positive]
@@ -144,7 +147,7 @@ def read(counted: Tally) -> Reading:
         terms={name: float(term[worst]) for name, term in zip(counted.names, terms, strict=True)},
         margin=float(margin[worst]),
         cases=draws if sampled else len(lhs),
-        score=round(float(scores[worst]), 9),
+        score=score,
         tightness=tightness[0],
         sure_tightness=tightness[1],
         signed=bool((rhs < -rounding - margin).any()),

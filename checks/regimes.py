@@ -17,7 +17,9 @@ REGIMES = (
     "non-convex",
     "identical clients",
     "opposed clients",
+    "large server step",
 )
+RANDOM = frozenset({"partial cohort", "privacy noise", "gradient noise"})
 
 
 def regimes_of(experiment: Experiment, evidence: Evidence) -> frozenset[str]:
@@ -41,5 +43,6 @@ def regimes_of(experiment: Experiment, evidence: Evidence) -> frozenset[str]:
         objective.shape == "cosine" or (weights < 0).any(),
         s.N > 1 and (weights == weights[0]).all() and (centers == centers[0]).all(),
         experiment.opposed(),
+        s.c * s.L_f > 2,  # past the limit at which gradient descent is stable
     )
     return frozenset(name for name, yes in zip(REGIMES, reached, strict=True) if yes)

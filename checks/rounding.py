@@ -38,11 +38,10 @@ class _Sizes:
     @cached_property
     def gradient(self) -> Array:
         """What ∇f and the clients' gradients are made of; rounding x moves them by L‖x‖ too."""
-        largest = self.values.get("population_max_grad_norm")
-        if largest is None:
-            largest = np.fmax.reduce(self.values["max_grad_norm"], 2, keepdims=True, initial=0)
+        cohort = np.fmax.reduce(self.values["max_grad_norm"], 2, keepdims=True, initial=0)
+        largest = np.fmax(cohort, self.values.get("population_max_grad_norm", 0))
         moved = self.curvature * self.values["model_norm"]
-        return largest + moved + self.values.get("grad_scale", 0)
+        return largest + moved + np.fmax(self.values.get("grad_scale", 0), 0)
 
     @cached_property
     def sent(self) -> Array:

@@ -5,7 +5,7 @@ It sees a claim's assumptions and the measured sides, and never its expected ver
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import hypothesis
@@ -15,7 +15,7 @@ from fedbound.checks.claim import Claim
 from fedbound.checks.examiner import Examiner
 from fedbound.checks.experiment import Experiment
 from fedbound.checks.judge import Reading
-from fedbound.checks.regimes import regimes_of
+from fedbound.checks.regimes import RANDOM, regimes_of
 from fedbound.checks.sides import OutOfScope
 from fedbound.checks.space import Position, Space
 from fedbound.sim.config import Config
@@ -26,15 +26,16 @@ _MOST_PERSISTENCE = 4
 
 
 class Budget(NamedTuple):
-    """Instances for exploring, then (climbers, steps each) for each stage of the climb."""
+    """Instances for each stage. The climb has rounds of (climbers, steps for each)."""
 
     explore: int
+    spread: int
     climb: tuple[tuple[int, int], ...]
 
 
 PROFILES = {
-    "quick": Budget(250, ((16, 25), (4, 60), (1, 110))),
-    "thorough": Budget(2500, ((64, 60), (12, 200), (3, 400))),
+    "quick": Budget(200, 200, ((12, 35), (4, 60), (1, 60))),
+    "thorough": Budget(2000, 3000, ((12, 400), (6, 400), (2, 400))),
 }
 
 
@@ -58,6 +59,7 @@ class Search:
         self._seed, self._space = seed, Space(claim)
         self._rng = np.random.default_rng(seed)
         self._tried: dict[int, Trial | None] = {}
+        self._elite: dict[frozenset[str], Trial] = {}  # the least slack for each set of regimes
         self._persisted = 0
 
     @property
@@ -68,10 +70,13 @@ class Search:
     def run(self, budget: Budget) -> None:
         with contextlib.suppress(_Broken):
             self._explore(budget.explore)
+            self._spread(budget.spread)
             climbers = self._best_of_each_regime()
             for count, steps in budget.climb:
-                climbers = sorted(climbers, key=lambda trial: -trial.reading.score)[:count]
-                climbers = [self._climb(trial, steps) for trial in climbers]
+                climbers = {r: self._climb(climbers[r], r, steps) for r in list(climbers)[:count]}
+                # One that is exactly tight has arrived; the nearest to that go on first.
+                order = sorted(climbers.items(), key=lambda c: -c[1].reading.score or 1)
+                climbers = dict(order)
 
     def shrink(self) -> Trial:
         """The violation, with each knob as near its plainest as still breaks the claim."""
@@ -83,7 +88,7 @@ class Search:
                 for position in self._plainer(best.position, name):
                     trial = self._try(position)
                     if trial is not None and trial.reading.outcome == "broken":
-                        best = Trial(position, trial.config, trial.reading, trial.regimes)
+                        best = trial
                         break
         return best
 
@@ -107,23 +112,42 @@ class Search:
 
         explore()
 
-    def _best_of_each_regime(self) -> list[Trial]:
-        """Varied starts, since the least slack is often in a tight case that cannot fail."""
-        ranked = sorted(self.trials, key=lambda trial: trial.reading.score)
-        return list({trial.regimes: trial for trial in ranked}.values())
+    def _spread(self, steps: int) -> None:
+        """Vary the instances that combine the most regimes, where cases interact.
 
-    def _climb(self, best: Trial, steps: int) -> Trial:
+        Randomness counts against a parent: exact instances are cheaper and show smaller faults.
+        """
+        for _ in range(steps if self._elite else 0):
+            parents = list(self._elite.values())
+            weights = np.array(
+                [3.0 ** (len(p.regimes - RANDOM) - len(p.regimes & RANDOM)) for p in parents]
+            )
+            parent = parents[self._rng.choice(len(parents), p=weights / weights.sum())]
+            self._visit(self._neighbour(parent.position, most=6))
+
+    def _best_of_each_regime(self) -> dict[str, Trial]:
+        ranked = sorted(self._elite.values(), key=lambda trial: trial.reading.score)
+        # An equality has no slack to climb toward.
+        return {r: t for t in ranked for r in sorted(t.regimes) if not t.reading.equality}
+
+    def _climb(self, best: Trial, regime: str, steps: int) -> Trial:
+        """Stay in the regime, or every climb would end in the same easy, tight case."""
         for _ in range(steps):
-            position = self._neighbour(best.position)
-            trial = self._visit(position)
-            # Accepting ties lets the climb cross the plateaus where a bound is exactly tight.
-            if trial is not None and trial.reading.score >= best.reading.score:
-                best = Trial(position, trial.config, trial.reading, trial.regimes)
+            trial = self._visit(self._neighbour(best.position))
+            if trial is not None and regime in trial.regimes and self._prefers(trial, best):
+                best = trial
         return best
 
-    def _neighbour(self, position: Position) -> Position:
+    def _prefers(self, new: Trial, old: Trial) -> bool:
+        """Less slack. Where a bound is exactly tight, wander, mostly toward more regimes."""
+        if new.reading.score != old.reading.score:
+            return new.reading.score > old.reading.score
+        return len(new.regimes) >= len(old.regimes) or self._rng.random() < 0.25
+
+    def _neighbour(self, position: Position, most: int = 3) -> Position:
         moved, live = dict(position), self._space.live_knobs(position)
-        for name in self._rng.choice(live, self._rng.integers(1, 4), replace=False):
+        odds = np.array(list(live.values())) / sum(live.values())
+        for name in self._rng.choice(list(live), self._rng.integers(most) + 1, False, odds):
             ladder, kind = self._space.ladders[name], self._rng.random()
             if kind < 0.25 and position[name] != ladder.plain:
                 rung = ladder.plain
@@ -144,16 +168,22 @@ class Search:
         if trial is not None and trial.reading.outcome == "broken":
             self.violation = trial
             raise _Broken
+        if trial is not None:
+            rival = self._elite.setdefault(trial.regimes, trial)
+            if trial.reading.score >= rival.reading.score:
+                self._elite[trial.regimes] = trial
         return trial
 
     def _try(self, position: Position) -> Trial | None:
-        config = self._space.config(position, self._seed)
-        if config.seed not in self._tried:
-            self._tried[config.seed] = self._examine(position, config)
-        return self._tried[config.seed]
+        """The trial at a position, or None if it is out of scope. No instance is run twice."""
+        experiment = self._space.instance(position, self._seed)
+        key = experiment.config.seed  # a digest of the instance
+        if key not in self._tried:
+            self._tried[key] = self._examine(position, experiment)
+        trial = self._tried[key]
+        return trial and replace(trial, position=position)
 
-    def _examine(self, position: Position, config: Config) -> Trial | None:
-        experiment = Experiment(config)
+    def _examine(self, position: Position, experiment: Experiment) -> Trial | None:
         try:
             reading, evidence = self.examiner.look(experiment)
             if (
@@ -169,4 +199,4 @@ class Search:
             return None
         if reading.outcome == "too few draws":
             return None
-        return Trial(position, config, reading, regimes_of(experiment, evidence))
+        return Trial(position, experiment.config, reading, regimes_of(experiment, evidence))

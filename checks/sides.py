@@ -12,7 +12,7 @@ from fedbound.checks.claim import Claim, Comparison
 from fedbound.checks.evidence import Array, Evidence, Measurements, NotMeasured
 from fedbound.checks.rounding import SHAKES, Shaker, relative_error
 from fedbound.sim.quantities import QUANTITIES, Detail
-from fedbound.theory.setting import Setting
+from fedbound.theory.setting import Real, Setting
 
 CONSTANTS = ("L", "G", "sigma_l", "sigma_g", "L_f", "H", "f_star")
 
@@ -75,11 +75,11 @@ def evaluate(claim: Claim, evidence: Evidence) -> Sides:
 def rests_on(claim: Claim, evidence: Evidence, other: Setting) -> bool:
     """Whether the claim's sides would differ under other constants."""
     with np.errstate(all="ignore"):
-        gaps = [
+        one, another = (
             _gap(_call(claim, e, lambda name: evidence.values[name].copy()))
             for e in (evidence, replace(evidence, setting=other))
-        ]
-    return not np.array_equal(*gaps, equal_nan=True)
+        )
+    return not np.array_equal(one, another, equal_nan=True)
 
 
 def _gap(comparison: Comparison) -> Array:
@@ -108,7 +108,7 @@ def _call(claim: Claim, evidence: Evidence, look_up: Callable[[str], Array]) -> 
         raise ClaimError(f"it raised {type(error).__name__}: {error}") from error
 
 
-def _axes(value: object) -> Array:
+def _axes(value: Real) -> Array:
     if value is None or np.iscomplexobj(value):
         raise TypeError(f"a side should be real numbers, not {type(value).__name__}")
     array = np.asarray(value, dtype=np.float64)

@@ -74,6 +74,17 @@ _LADDERS = {
     **{f"direction{j}": _ladder([-1.0, 0.0, 1.0], 1.0) for j in range(1, _DIMENSIONS)},
 }
 
+# The knobs that bounds are written in get turned most; most bounds are invariant to the last two.
+_ATTENTION = {
+    "server": 3,
+    "clip": 3,
+    "clients": 3,
+    "steps": 2,
+    "blur": 2,
+    "scale": 0.3,
+    "split": 0.3,
+}
+
 # The rungs on which an assumption is met. Any other assumption is met by rejection.
 _ALLOWED: dict[Condition, dict[str, Sequence[Any]]] = {
     theory.BOUNDED_GRADIENT: {"shape": ["huber", "cosine"]},
@@ -102,17 +113,15 @@ class Space:
             self.ladders |= {name: Ladder(values, 0) for name, values in allowed.items()}
 
     def positions(self) -> st.SearchStrategy[Position]:
-        """Half the time a knob is at its plainest, so that corners are as common as mixtures."""
-        return st.fixed_dictionaries(
-            {
-                name: st.just(ladder.plain) | st.sampled_from(range(len(ladder.values)))
-                for name, ladder in self.ladders.items()
-                if len(ladder.values) > 1
-            },
-        ).map(lambda drawn: dict.fromkeys(self.ladders, 0) | drawn)
+        """A third of the time a knob is at its plainest, so that corners are common too."""
+        rungs = [
+            st.sampled_from([plain] * (len(values) // 2) + list(range(len(values))))
+            for values, plain in self.ladders.values()
+        ]
+        return st.tuples(*rungs).map(lambda drawn: dict(zip(self.ladders, drawn, strict=True)))
 
-    def live_knobs(self, position: Position) -> list[str]:
-        """The knobs that can change this instance."""
+    def live_knobs(self, position: Position) -> dict[str, float]:
+        """The knobs that can change this instance, and how often to turn each."""
         k = self._values(position)
         kinds, d = min(k["kinds"], k["clients"]), k["dimension"]
         dead = {
@@ -127,9 +136,13 @@ class Space:
             dead[f"direction{j}"] = j >= d or not k["gradient_noise"]
             for kind in range(_KINDS):
                 dead[f"weight{kind}{j}"] = dead[f"offset{kind}{j}"] = kind >= kinds or j >= d
-        return [n for n, rungs in self.ladders.items() if len(rungs.values) > 1 and not dead.get(n)]
+        return {
+            name: _ATTENTION.get(name, 2 / math.sqrt(kinds * d) if name[-1].isdigit() else 1)
+            for name, ladder in self.ladders.items()
+            if len(ladder.values) > 1 and not dead.get(name)
+        }
 
-    def config(self, position: Position, seed: int) -> Config:
+    def instance(self, position: Position, seed: int) -> Experiment:
         k = self._values(position)
         objective = self._objective(k)
         protocol = Protocol(
@@ -146,11 +159,12 @@ class Space:
             sparsity_score=k["score"],
         )
         draft = Config(objective=objective, protocol=protocol, dtype="float64", device="cpu")
-        protocol = protocol.model_copy(update=self._steps(k, Experiment(draft).setting))
+        experiment = Experiment(draft)
+        protocol = protocol.model_copy(update=self._steps(k, experiment.setting))
         # Each instance has its own draws, or the search would learn the luck of shared ones.
         digest = hashlib.sha256(repr((seed, objective, protocol)).encode()).digest()
         own_seed = int.from_bytes(digest[:6])
-        return draft.model_copy(update={"protocol": protocol, "seed": own_seed})
+        return experiment.varied(protocol, own_seed)
 
     def _values(self, position: Position) -> dict[str, Any]:
         return {name: self.ladders[name].values[rung] for name, rung in position.items()}

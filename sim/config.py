@@ -46,22 +46,28 @@ class Data(Section):
     )
     clients: Count = Field(ge=1, description="N; each gets at least one row")
     partition: Annotated[Literal["iid", "dirichlet"], _AnyCase] = Field(
-        "iid", description="how rows are dealt to clients"
+        default="iid", description="how rows are dealt to clients"
     )
     alpha: Number = Field(
-        0.5, ge=1e-6, le=1e6, description="the Dirichlet concentration; smaller is more skewed"
+        default=0.5,
+        ge=1e-6,
+        le=1e6,
+        description="the Dirichlet concentration; smaller is more skewed",
     )
     test_fraction: Number = Field(
-        0.2, ge=0, lt=1, description="the share of rows held out; 0 trains on every row"
+        default=0.2, ge=0, lt=1, description="the share of rows held out; 0 trains on every row"
     )
 
 
 class Model(Section):
     kind: Annotated[Literal["logistic", "mlp"], _AnyCase] = Field(
-        "logistic", description="softmax regression from zero, or a ReLU network"
+        default="logistic", description="softmax regression from zero, or a ReLU network"
     )
     hidden: list[Annotated[int, Field(ge=1, le=16384), _Numeric]] = Field(
-        [64], min_length=1, max_length=32, description="the widths of an `mlp`'s hidden layers"
+        default=[64],
+        min_length=1,
+        max_length=32,
+        description="the widths of an `mlp`'s hidden layers",
     )
 
 
@@ -69,21 +75,28 @@ class Objective(Section):
     shape: Annotated[Literal["huber", "cosine", "quadratic"], _AnyCase] = Field(
         description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij)"
     )
-    weights: list[list[Coordinate]] | None = Field(None, description="w: N rows of d")
-    centers: list[list[Coordinate]] | None = Field(None, description="c: N rows of d; default 0")
-    start: list[Coordinate] | None = Field(None, description="x_1; default all ones")
+    weights: list[list[Coordinate]] | None = Field(default=None, description="w: N rows of d")
+    centers: list[list[Coordinate]] | None = Field(
+        default=None, description="c: N rows of d; default 0"
+    )
+    start: list[Coordinate] | None = Field(default=None, description="x_1; default all ones")
     gradient_noise: list[Coordinate] | None = Field(
-        None, description="v: each gradient is ∇f_i ± v; default 0"
+        default=None, description="v: each gradient is ∇f_i ± v; default 0"
     )
     tensor_sizes: list[Annotated[int, Field(ge=1), _Numeric]] | None = Field(
-        None, description="splits x into tensors, each masked alone; default one tensor"
+        default=None, description="splits x into tensors, each masked alone; default one tensor"
     )
     clients: Count | None = Field(
-        None, ge=1, le=10**6, description="N of a random instance, in place of `weights`"
+        default=None, ge=1, le=10**6, description="N of a random instance, in place of `weights`"
     )
-    dimension: Count | None = Field(None, ge=1, le=10**7, description="d of a random instance")
+    dimension: Count | None = Field(
+        default=None, ge=1, le=10**7, description="d of a random instance"
+    )
     heterogeneity: Number = Field(
-        1.0, ge=0, le=1e6, description="the standard deviation of a random instance's centres"
+        default=1.0,
+        ge=0,
+        le=1e6,
+        description="the standard deviation of a random instance's centres",
     )
 
     @property
@@ -122,32 +135,34 @@ class Protocol(Section):
     rounds: Count = Field(ge=1, le=10**6, description="T")
     cohort_size: Count = Field(ge=1, description="P, at most N; the mean under Poisson sampling")
     sampling: Annotated[Literal["poisson", "fixed"], _AnyCase] = Field(
-        "poisson", description="each client with probability P/N, or exactly P of them"
+        default="poisson", description="each client with probability P/N, or exactly P of them"
     )
-    local_steps: Count = Field(1, ge=1, le=10**4, description="Q")
+    local_steps: Count = Field(default=1, ge=1, le=10**4, description="Q")
     batch_size: Count | None = Field(
-        None,
+        default=None,
         ge=1,
         le=10**5,
         description="rows per gradient, drawn with replacement; default the full gradient",
     )
     local_lr: Number = Field(ge=1e-30, le=1e30, description="η_l")
-    server_lr: Number = Field(1.0, ge=1e-30, le=1e30, description="η_g")
+    server_lr: Number = Field(default=1.0, ge=1e-30, le=1e30, description="η_g")
     clip_norm: Number = Field(ge=1e-30, le=1e30, description="S; a large one turns clipping off")
     noise_multiplier: Number = Field(
         ge=0, le=1e6, description="σ: 0 (not private), or at least 1e-6"
     )
     noise_at: Annotated[Literal["clients", "server"], _AnyCase] = Field(
-        "clients", description="who adds the noise; the sum has the same law"
+        default="clients", description="who adds the noise; the sum has the same law"
     )
-    delta: Number = Field(1e-5, ge=1e-30, lt=1, description="the δ at which ε is reported")
-    blur: Number = Field(0.0, ge=0, description="λ, with λη_l ≤ 1")
+    delta: Number = Field(default=1e-5, ge=1e-30, lt=1, description="the δ at which ε is reported")
+    blur: Number = Field(default=0.0, ge=0, description="λ, with λη_l ≤ 1")
     blur_gate: Annotated[Literal["outside", "always"], _AnyCase] = Field(
-        "outside", description="pull only when ‖u‖ > S, or always (FedProx)"
+        default="outside", description="pull only when ‖u‖ > S, or always (FedProx)"
     )
-    sparsity: Number = Field(0.0, ge=0, lt=1, description="the share of each tensor that LUS drops")
+    sparsity: Number = Field(
+        default=0.0, ge=0, lt=1, description="the share of each tensor that LUS drops"
+    )
     sparsity_score: Annotated[Literal["utility", "magnitude"], _AnyCase] = Field(
-        "utility", description="keep the largest entries of g∘u, or of u"
+        default="utility", description="keep the largest entries of g∘u, or of u"
     )
 
     @property
@@ -173,37 +188,49 @@ class Protocol(Section):
 
 class Counterexample(Section):
     claim: str = Field(description="the id of the claim that this config breaks")
-    claims_file: str | None = Field(None, description="the file that declares it, if not built in")
+    claims_file: str | None = Field(
+        default=None, description="the file that declares it, if not built in"
+    )
 
 
 class Config(Section):
     """A run: its problem, its protocol, and how it is computed and measured."""
 
-    format: Count = Field(CONFIG_FORMAT, ge=1, description="the version of this file format")
-    seed: Count = Field(0, ge=0, lt=2**63, description="fixes the split, the start and every draw")
+    format: Count = Field(
+        default=CONFIG_FORMAT, ge=1, description="the version of this file format"
+    )
+    seed: Count = Field(
+        default=0, ge=0, lt=2**63, description="fixes the split, the start and every draw"
+    )
     replicates: Count = Field(
-        1, ge=1, le=10**6, description="independent runs on the same clients, from the same start"
+        default=1,
+        ge=1,
+        le=10**6,
+        description="independent runs on the same clients, from the same start",
     )
     device: Annotated[str, _AnyCase] = Field(
-        "auto", description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present"
+        default="auto", description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present"
     )
     dtype: Annotated[Literal["float32", "float64"], _AnyCase] = Field(
-        "float32", description="the precision of training; measurements are summed in float64"
+        default="float32",
+        description="the precision of training; measurements are summed in float64",
     )
     engine: Annotated[Literal["auto", "batched", "loop"], _AnyCase] = Field(
-        "auto", description="`auto` is `batched`; `loop` is the plain per-client reference"
+        default="auto", description="`auto` is `batched`; `loop` is the plain per-client reference"
     )
     measure_every: Count = Field(
-        1, ge=0, description="rounds between whole-population measurements; 0 turns them off"
+        default=1,
+        ge=0,
+        description="rounds between whole-population measurements; 0 turns them off",
     )
     measure_path: bool = Field(
-        False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
+        default=False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
     )
     data: Data | None = None
     model: Model | None = None
     objective: Objective | None = None
     protocol: Protocol
-    sweep: dict[str, Any] | None = Field(None, description="ignored by `run`")
+    sweep: dict[str, Any] | None = Field(default=None, description="ignored by `run`")
     counterexample: Counterexample | None = None
 
     @property

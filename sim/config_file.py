@@ -1,6 +1,7 @@
 """Configs to and from TOML, with one plain message for whatever is wrong."""
 
 import difflib
+import re
 import reprlib
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -46,8 +47,13 @@ def parse_config(table: Mapping[str, Any], origin: str = "config") -> Config:
 
 def config_text(config: Config) -> str:
     """The config as TOML, with every default written out."""
-    table = config.model_dump(exclude_none=True)
-    return tomli_w.dumps(table)
+    return tomli_w.dumps(config.model_dump(exclude_none=True))
+
+
+def compact_toml(table: Mapping[str, Any]) -> str:
+    """TOML with each row of numbers on one line, where tomli-w would give each number its own."""
+    text = tomli_w.dumps(table)
+    return re.sub(r"\[\n([-+.e\d,\s]+)\]", lambda m: f"[{' '.join(m[1].split())[:-1]}]", text)
 
 
 def sections() -> Iterator[tuple[str, type[Section]]]:

@@ -6,23 +6,21 @@ from typing import Literal
 
 import pandas as pd
 import pyarrow
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from fedbound.sim.config import Config
 from fedbound.sim.config_file import read_config
 from fedbound.sim.errors import InputError
 from fedbound.sim.quantities import TABLES
+from fedbound.sim.stored_json import read_json
 
 RUN_FORMAT = 1
 
 
-class _Versioned(BaseModel):
-    format: int = RUN_FORMAT
-
-
-class Summary(_Versioned):
+class Summary(BaseModel):
     """summary.json. The results are null until the run ends, and ε is null if it is not private."""
 
+    format: int = RUN_FORMAT
     status: Literal["unfinished", "complete", "diverged"]
     versions: dict[str, str]
     device: str
@@ -57,14 +55,13 @@ class RunFolder:
         return self.tables["clients"]
 
 
-def require_unused(folder: Path) -> None:
-    """Refuse an output folder that holds anything, so that no result is ever overwritten."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not an empty folder. Choose another.")
-
-
 def read_run(folder: Path) -> RunFolder:
-    summary = _read_summary(folder / "summary.json")
+    if not (folder / "summary.json").is_file():
+        raise InputError(
+            f"{folder} is not a run folder: it has no summary.json. "
+            "Give the --out folder of `fedbound run`."
+        )
+    summary = read_json(folder / "summary.json", Summary, RUN_FORMAT)
     config = read_config(folder / "config.toml")
     tables = {name: _read_table(folder / f"{name}.parquet", name) for name in TABLES}
     # Parts are written table by table, rounds last, so a killed run can have rows beyond it.
@@ -74,23 +71,6 @@ def read_run(folder: Path) -> RunFolder:
     if tables["rounds"].empty:
         raise InputError(f"{folder} holds no finished round. Run it again into a new folder.")
     return RunFolder(folder, config, summary, tables)
-
-
-def _read_summary(path: Path) -> Summary:
-    if not path.is_file():
-        raise InputError(
-            f"{path.parent} is not a run folder: it has no summary.json. "
-            "Give the --out folder of `fedbound run`."
-        )
-    try:
-        version = _Versioned.model_validate_json(path.read_bytes()).format
-        if version > RUN_FORMAT:
-            raise InputError(f"{path}: format {version} is newer than this fedbound; upgrade it.")
-        return Summary.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = "".join(f"{part}: " for part in first["loc"])
-        raise InputError(f"{path} is damaged ({where}{first['msg']}). Restore it.") from None
 
 
 def _read_table(path: Path, name: str) -> pd.DataFrame:

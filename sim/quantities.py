@@ -5,8 +5,11 @@ the cohort's ΣΔ/P. "mean" is over all N clients. r is one fixed unit vector, d
 γ_q = Π_{k>q} (1 − λη_l·gate_k), and h = mean Σ_q γ_q ∇f_i(x + u_q).
 """
 
+from collections.abc import Callable
 from enum import Flag, auto
 from typing import NamedTuple
+
+from fedbound.sim.config import Config
 
 
 class Detail(Flag):
@@ -17,6 +20,15 @@ class Detail(Flag):
     OBJECTIVE = auto()  # f and ∇f
     POPULATION = auto()  # a round's training of all N clients
     PATH = auto()  # exact gradients along their local paths
+
+
+def scheduled_detail(config: Config) -> Callable[[int], Detail]:
+    """What a stored run measures in each round."""
+    full = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION
+    if config.measure_path:
+        full |= Detail.PATH
+    every = config.measure_every
+    return lambda t: full if every and t % every == 0 else Detail.BASIC
 
 
 # Besides replicate and round, what indexes each table.

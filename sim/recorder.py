@@ -21,8 +21,9 @@ from fedbound.sim.config_file import config_text
 from fedbound.sim.errors import InputError
 from fedbound.sim.folder import RUN_FORMAT, Summary
 from fedbound.sim.protocol import Federated
-from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
-from fedbound.sim.simulation import Record, scheduled_detail, simulate, smallest_kept_share
+from fedbound.sim.quantities import QUANTITIES, TABLES, Detail, scheduled_detail
+from fedbound.sim.simulation import Record, simulate, smallest_kept_share
+from fedbound.sim.stored_json import write_json
 
 _ROWS_PER_PART = 200_000
 _ROUNDS_PER_PART = 1000
@@ -61,7 +62,7 @@ def record_run(
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "config.toml").open("x", encoding="utf-8") as file:
         file.write(config_text(config))
-    _write_summary(folder, summary)
+    write_json(folder / "summary.json", summary)
     tables, board = _Tables(folder), Board(folder, config)
     detail_at, x = scheduled_detail(config), run.start()
     try:
@@ -91,7 +92,7 @@ def record_run(
     finally:
         tables.flush()
         board.close()
-        _write_summary(folder, summary)
+        write_json(folder / "summary.json", summary)
 
 
 def _rows(record: Record) -> dict[str, _Columns]:
@@ -159,12 +160,6 @@ class _Tables:
             ]
             columns[name] = pa.array(np.concatenate(parts) if parts else [], kind)
         return pa.table(columns)
-
-
-def _write_summary(folder: Path, summary: Summary) -> None:
-    draft = folder / ".summary.json"
-    draft.write_text(summary.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    draft.replace(folder / "summary.json")
 
 
 def _write_checkpoint(folder: Path, run: Federated, x: Tensor) -> None:

@@ -64,15 +64,6 @@ def prepare(config: Config, device: torch.device | None = None) -> Federated:
     return Federated(problem, protocol, ENGINES[config.engine], draws)
 
 
-def scheduled_detail(config: Config) -> Callable[[int], Detail]:
-    """What a stored run measures in each round."""
-    full = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION
-    if config.measure_path:
-        full |= Detail.PATH
-    every = config.measure_every
-    return lambda t: full if every and t % every == 0 else Detail.BASIC
-
-
 def simulate(run: Federated, detail_at: Callable[[int], Detail]) -> Iterator[Record]:
     """Run every round. Measuring draws from its own streams, so it never changes the run."""
     x = run.start()

@@ -1,7 +1,7 @@
 """The hypotheses of the results, as predicates on a setting."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf, isfinite, sqrt
 from typing import Literal
 
@@ -13,7 +13,7 @@ class Assumption:
     """A condition in words, and the test of it."""
 
     statement: str
-    test: Callable[[Setting], bool]
+    test: Callable[[Setting], bool] = field(compare=False)  # a pickled copy is still equal
 
     def failure(self, s: Setting) -> str | None:
         """What is wrong with the setting, or None if it meets the assumption."""
@@ -26,7 +26,7 @@ class StepLimit:
 
     statement: str
     symbol: Literal["eta_l", "eta_g"]
-    limit: Callable[[Setting], float]
+    limit: Callable[[Setting], float] = field(compare=False)
 
     def test(self, s: Setting) -> bool:
         return getattr(s, self.symbol) <= self.limit(s)

@@ -16,6 +16,11 @@ def eq14(s: Setting, *, norm: Real, cohort_size: Real) -> Terms:
     )
 
 
+def update_length(s: Setting, *, largest_gradient: Real) -> Real:
+    """‖u‖ ≤ τ·max_q ‖g_q‖, as Lemma 2's weights lie in [0, 1]. Less S, it bounds the clip gap."""
+    return s.tau * largest_gradient
+
+
 def distortion(*, norm: Real, alpha: Real, beta: Real) -> Terms:
     """‖αM∘u − u‖² = (1 − β² + β²(1 − α)²)‖u‖² for any mask M, where ‖u‖ is `norm`."""
     return Terms(

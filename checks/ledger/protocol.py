@@ -29,6 +29,12 @@ def gate(m: Measurements, s: Setting) -> Comparison:
     return at_most(np.where(is_open, s.S, m.offset_norm), np.where(is_open, m.offset_norm, s.S))
 
 
+@claim("protocol-length", source=_SOURCE, per="client")
+def length(m: Measurements, s: Setting) -> Comparison:
+    """‖u‖ ≤ τ·max_q ‖g_q‖"""
+    return at_most(m.update_norm, update_error.update_length(s, largest_gradient=m.max_grad_norm))
+
+
 @claim("protocol-mask", source=_SOURCE, per="client")
 def mask(m: Measurements, s: Setting) -> Comparison:
     """The smallest share of a tensor that the mask keeps is κ"""

@@ -5,7 +5,7 @@ from fedbound.checks.claim import Comparison, at_most, claim
 from fedbound.checks.evidence import Array, Measurements
 from fedbound.theory import Setting
 
-_REPAIRED = [theory.SMOOTH, theory.BOUNDED_BELOW, theory.REPAIRED_STEP]
+_REPAIRED = (theory.SMOOTH, theory.BOUNDED_BELOW, theory.REPAIRED_STEP)
 _FROM_CONSTANTS = [theory.BOUNDED_GRADIENT, theory.MAGNITUDE_SCORE]
 _SOURCE = "Theorem 2, repaired"
 

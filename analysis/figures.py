@@ -1,0 +1,155 @@
+"""A run's figures, each with a caption computed from the same numbers."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedbound import theory
+from fedbound.analysis import predictions
+from fedbound.analysis.plotting import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    by_round,
+    log_scale,
+    two_panels,
+)
+from fedbound.checks.ledger.convergence import eq27
+from fedbound.checks.ledger.repaired import theorem2_repaired
+from fedbound.sim.folder import RunFolder
+
+_TERMS = {"optimisation": GREY, "bias": ORANGE, "sampling": PURPLE, "privacy_noise": RED}
+
+
+class Illustration(NamedTuple):
+    title: str
+    figure: Figure | None
+    caption: str
+
+
+def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
+    with np.errstate(all="ignore"):
+        return [_convergence(run, s), _clip_gap(run, s), _noise_error(run, s), _training(run)]
+
+
+def _convergence(run: RunFolder, s: theory.Setting) -> Illustration:
+    title = "Convergence, observed and predicted"
+    table = predictions.convergence(run, s)
+    if table.empty:
+        return Illustration(title, None, "Not measured: the run has measure_every = 0.")
+    last = table[table["round"] == table["round"].max()].mean()
+    caption = f"Averaged over the run, ‖∇f‖² is {last['observed']:.3g}."
+    with two_panels() as (figure, left, right):
+        by_round(left, table, "observed", color=BLUE, label="observed ‖∇f‖²")
+        by_round(left, table, "observed_weighted", color=BLUE, ls=":", label="observed ᾱ‖∇f‖²")
+        for name, claim, column, observed, color in (
+            ("The repaired theorem", theorem2_repaired, "repaired", "observed", GREEN),
+            ("Eq. 27, on ᾱ‖∇f‖²,", eq27, "eq27", "observed_weighted", RED),
+        ):
+            unmet, bound = claim.unmet(s), last[column]
+            if math.isfinite(bound):
+                label = claim.source + (" (out of scope)" if unmet else "")
+                by_round(left, table, column, color=color, ls="--" if unmet else "-", label=label)
+                caption += f" {name} gives {bound:.3g}{_times(bound, last[observed])}"
+                caption += f", but it {unmet}." if unmet else "."
+            else:
+                caption += f" {name} does not apply: it {unmet}."
+        left.set(title="Observed, and the bounds on it", ylabel="mean over the rounds so far")
+        for term, color in _TERMS.items():
+            if (table[term] > 0).any():
+                by_round(right, table, term, color=color, label=term.replace("_", " "))
+        right.set(title="The repaired theorem, term by term", ylabel="size of the term")
+        log_scale(left)
+        log_scale(right)
+    if run.config.measure_every > 1:
+        caption += " The means are over the measured rounds only."
+    if run.config.replicates > 1:
+        caption += " Bands are two standard errors over the replicates."
+    return Illustration(title, figure, caption)
+
+
+def _times(bound: float, observed: float) -> str:
+    ratio = bound / observed if observed > 0 else math.inf
+    return (
+        f", {ratio:,.{0 if ratio > 100 else 1}f} times the observed value" if ratio < 1e12 else ""
+    )
+
+
+def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
+    table = predictions.clip_gaps(run, s)
+    if table.empty:
+        return Illustration("Clip gap", None, "Every cohort was empty.")
+    with two_panels() as (figure, left, right):
+        by_round(left, table, "clip_gap", ("pi", 80), color=BLUE, label="observed")
+        by_round(left, table, "predicted", None, color=GREEN, label="bound: τ·max‖g‖ − S")
+        left.set(title="What clipping cuts off", ylabel="mean of max(0, ‖M∘u‖ − S)")
+        _histogram(right, table["masked_norm"])
+        if table["masked_norm"].max() * 10 >= s.S:
+            right.axvline(s.S, color=RED, label=f"clip norm S = {s.S:g}")
+        right.set(title="Updates before clipping", xlabel="‖M∘u‖", ylabel="updates")
+    caption = (
+        f"{(table['clip_gap'] > 0).mean():.0%} of the updates were longer than S = {s.S:g}, and "
+        f"the mean gap is {table['clip_gap'].mean():.3g}. The bound uses each client's largest "
+        "gradient. The band holds the middle 80% of the clients."
+    )
+    return Illustration("Clip gap", figure, caption)
+
+
+def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
+    table = predictions.noise_errors(run, s)
+    if not table["predicted"].any():
+        return Illustration("Noise error", None, "There is no noise error to compare in this run.")
+    source = "Eq. 14" if s.noise_at == "clients" else "σ²S²/P²"
+    with two_panels() as (figure, left, right):
+        by_round(left, table, "observed", color=BLUE, lw=2.5, label="observed")
+        by_round(left, table, "predicted", None, color=ORANGE, lw=1, label=f"predicted: {source}")
+        if table["clipping"].any():
+            by_round(left, table, "clipping", None, color=GREY, label="its clipping term")
+        left.set(title="Error per coordinate", ylabel="mean square error")
+        left.ticklabel_format(axis="y", scilimits=(-3, 4), useMathText=True)
+        _histogram(right, table["observed"] / table["predicted"])
+        right.axvline(1, color=ORANGE, label="predicted mean")
+        right.set(title="Each error against its prediction", xlabel="observed / predicted")
+        right.set(ylabel="updates" if s.noise_at == "clients" else "rounds")
+    subject = (
+        "How far each sent update is from the unclipped, noise-free one."
+        if s.noise_at == "clients"
+        else "The server's noise in the averaged update; Eq. 14 is about noise added by clients."
+    )
+    ratio = table["observed"].sum() / table["predicted"].sum()
+    caption = f"{subject} In total the observed error is {ratio:.4f} times the predicted one."
+    return Illustration("Noise error", figure, caption)
+
+
+def _training(run: RunFolder) -> Illustration:
+    rounds = run.rounds
+    if rounds["loss"].isna().all():
+        return Illustration("Training", None, "Not measured: the run has measure_every = 0.")
+    with two_panels() as (figure, left, right):
+        by_round(left, rounds, "loss", color=BLUE)
+        left.set(title="Loss at the start of each round", ylabel="f")
+        if rounds["test_accuracy"].notna().any():
+            by_round(right, rounds, "test_accuracy", color=BLUE)
+            right.set(title="Accuracy on held-out rows", ylabel="share correct", ylim=(0, 1))
+        else:
+            by_round(right, rounds, "grad_norm", color=BLUE)
+            right.set(title="Gradient at the start of each round", ylabel="‖∇f‖")
+    return Illustration("Training", figure, "Means over the replicates.")
+
+
+def _histogram(panel: Axes, values: pd.Series) -> None:
+    values = values[np.isfinite(values)]
+    if len(values):
+        low, high = values.min(), values.max()
+        pad = max(
+            0, 0.01 * (high or 1) - (high - low)
+        )  # equal values still need bins of some width
+        sns.histplot(x=values, bins=np.linspace(low - pad, high + pad, 51), color=BLUE, ax=panel)

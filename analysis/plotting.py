@@ -1,0 +1,57 @@
+"""The look of every figure: two panels, colour-blind-safe colours, lines with bands."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY, *_ = sns.color_palette("colorblind")
+_MOST_POINTS = 200
+
+
+@contextmanager
+def two_panels() -> Iterator[tuple[Figure, Axes, Axes]]:
+    with sns.axes_style("whitegrid"), sns.plotting_context("notebook", font_scale=0.85):
+        figure = Figure(figsize=(10.5, 4.1), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        yield figure, left, right
+        for panel in left, right:
+            if panel.get_legend_handles_labels()[0]:
+                panel.legend(
+                    loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False
+                )
+
+
+def by_round(
+    panel: Axes, table: pd.DataFrame, column: str, band: Any = ("se", 2), **style: Any
+) -> None:
+    """The column's mean against the round. A long run is thinned to evenly spaced rounds."""
+    rounds = table["round"].unique()
+    shown = table["round"].isin(np.sort(rounds)[::-1][:: 1 + len(rounds) // (_MOST_POINTS + 1)])
+    rows = table[shown & np.isfinite(table[column])]
+    if len(rows):
+        marker = "o" if len(rounds) < 10 else None
+        x, y = rows["round"] + 1, rows[column]
+        sns.lineplot(x=x, y=y, errorbar=band, marker=marker, ax=panel, legend=False, **style)
+    panel.set_xlabel("round")
+    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+
+
+def log_scale(panel: Axes) -> None:
+    """A logarithmic y axis, if there is anything positive to put on it."""
+    if any((np.asarray(line.get_ydata()) > 0).any() for line in panel.lines):
+        panel.set_yscale("log", nonpositive="mask")
+
+
+def data_uri(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=150)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

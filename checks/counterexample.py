@@ -1,0 +1,63 @@
+"""Counterexamples, stored as configs that both `run` and `replay` accept."""
+
+import os
+import re
+from pathlib import Path
+
+import tomli_w
+
+from fedbound.checks.claim import Claim, Verdict
+from fedbound.checks.examiner import Examiner
+from fedbound.checks.experiment import Experiment
+from fedbound.checks.judge import Reading
+from fedbound.checks.results import Result
+from fedbound.checks.sides import ClaimError, OutOfScope
+from fedbound.sim.config import CONFIG_FORMAT, Config
+from fedbound.sim.config_file import compact_toml
+from fedbound.sim.errors import InputError
+
+_MOST_WORK = 2**20
+_VERDICTS: dict[str, Verdict] = {"broken": "refuted", "kept": "holds"}
+
+
+def counterexample_text(claim: Claim, config: Config, reading: Reading) -> str:
+    """The instance as TOML, without the keys that are at their defaults."""
+    table = config.model_dump(exclude_defaults=True, exclude={"device"})
+    if reading.method in ("exact expectation", "sequence"):
+        table.pop("seed", None)
+    return compact_toml({"format": CONFIG_FORMAT, **table, "counterexample": {"claim": claim.id}})
+
+
+def save_counterexample(folder: Path, result: Result, claims_file: Path | None) -> str:
+    """Write a refuted claim's instance, and return its path relative to `folder`."""
+    assert result.instance is not None
+    stem = re.sub(r"[^a-z0-9]+", "-", result.id.lower()).strip("-") or "claim"
+    path = folder / "counterexamples" / f"{stem}.toml"
+    while path.exists():
+        path = path.with_stem(f"{path.stem}_")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = result.instance
+    if claims_file is not None:  # [counterexample] is the last table
+        relative = Path(os.path.relpath(claims_file.resolve(), path.parent.resolve()))
+        text += tomli_w.dumps({"claims_file": relative.as_posix()})
+    path.write_text(text, encoding="utf-8")
+    return path.relative_to(folder).as_posix()
+
+
+def judge_instance(claim: Claim, config: Config) -> Result:
+    """The claim on one small instance, by the same steps that the search took."""
+    if config.objective is None:
+        raise InputError("a counterexample needs an [objective]; use `run` and `check` on data.")
+    protocol, (clients, d) = config.protocol, config.objective.size
+    if protocol.rounds * clients * protocol.local_steps * d > _MOST_WORK:
+        raise InputError(
+            f"rounds × clients × local_steps × d is over the limit of {_MOST_WORK:,} for a "
+            "counterexample; use `run` and `check` on it."
+        )
+    try:
+        reading = Examiner(claim).settle(Experiment(config))
+    except OutOfScope as reason:
+        return Result.of(claim, "out-of-scope", reason=str(reason))
+    except ClaimError as error:
+        return Result.of(claim, "error", reason=str(error))
+    return Result.of(claim, _VERDICTS.get(reading.outcome, "inconclusive"), reading, instances=1)

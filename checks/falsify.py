@@ -1,0 +1,90 @@
+"""A claim's verdict from the search."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedbound.checks.claim import Claim, Verdict
+from fedbound.checks.counterexample import counterexample_text
+from fedbound.checks.judge import says_nothing
+from fedbound.checks.regimes import REGIMES
+from fedbound.checks.results import Result
+from fedbound.checks.search import MOST_CONFIRMATIONS, Budget, Search
+from fedbound.checks.sides import ClaimError
+from fedbound.checks.statistics import REFUTATION_LEVEL
+
+FEWEST_INSTANCES = 50
+
+
+def false_alarm_level(claims: int) -> float:
+    """A union bound over every confirmation that the claims' searches, two each, may make."""
+    return claims * 2 * MOST_CONFIRMATIONS * REFUTATION_LEVEL
+
+
+def falsify(claim: Claim, seed: int, budget: Budget) -> Result:
+    """Search for a violation. The result depends on the seed and the claim, and on no other."""
+    own_seed = seed * 2**32 + zlib.crc32(claim.id.encode())
+    try:
+        with _one_thread():
+            return _conclude(claim, own_seed, budget)
+    except ClaimError as error:
+        return Result.of(claim, "error", reason=str(error))
+
+
+def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
+    search = Search(claim, seed)
+    search.run(budget)
+    trials = search.trials
+    if search.violation is not None:
+        smallest = search.shrink()
+        text = counterexample_text(claim, smallest.config, smallest.reading)
+        return Result.of(claim, "refuted", smallest.reading, instances=len(trials), instance=text)
+    if len(trials) < FEWEST_INSTANCES:
+        reason = f"{len(trials)} instances were in scope, and a verdict takes {FEWEST_INSTANCES}"
+        reason += f" ({search.rejection})" if search.rejection else ""
+        return Result.of(claim, "inconclusive", instances=len(trials), reason=reason)
+
+    verdict: Verdict = "holds"
+    reason = ""
+    if _unresolved(search):
+        verdict, reason = "inconclusive", "a suspected violation is too small to confirm"
+    elif search.examiner.has_trivial:
+        vacuity = Search(says_nothing(claim), seed)
+        vacuity.run(budget)
+        if vacuity.violation is None and _unresolved(vacuity):
+            verdict, reason = "inconclusive", "it holds, but may never beat its trivial bound"
+        elif vacuity.violation is None and len(vacuity.trials) >= FEWEST_INSTANCES:
+            verdict, reason = "vacuous", "never below its trivial bound"
+
+    nearest = max(trials, key=lambda trial: (trial.reading.score, len(trial.regimes))).reading
+    ratios = [t.reading.sure_tightness for t in trials if t.reading.sure_tightness is not None]
+    by_slack = not ratios or any(trial.reading.signed for trial in trials)
+    reached = Counter(regime for trial in trials for regime in trial.regimes)
+    return Result.of(
+        claim,
+        verdict,
+        nearest,
+        instances=len(trials),
+        reason=reason,
+        tightness=None if nearest.equality or by_slack else max(ratios),
+        slack=abs(nearest.score) if by_slack and not nearest.equality else None,
+        regimes={regime: reached[regime] for regime in REGIMES},
+    )
+
+
+def _unresolved(search: Search) -> bool:
+    return any(trial.reading.outcome == "suspect" for trial in search.trials)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The tensors are tiny, and a thread pool only slows them, badly on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,108 @@
+"""Holding a stored run against claims."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedbound.checks import statistics
+from fedbound.checks.claim import Claim, Verdict
+from fedbound.checks.evidence import Evidence, NotMeasured
+from fedbound.checks.judge import Reading, read, says_nothing, tally
+from fedbound.checks.results import Result, Verdicts
+from fedbound.checks.sides import ClaimError, OutOfScope, evaluate, rests_on
+from fedbound.checks.stored import stored_evidence, with_estimates
+from fedbound.sim.folder import RunFolder
+from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
+from fedbound.theory.setting import Setting
+
+_DOUBTS = {
+    "too few draws": f"an expectation takes {statistics.FEWEST_DRAWS} rounds or replicates",
+    "suspect": "it looks violated, but more rounds or replicates are needed to be sure",
+}
+
+
+def check_run(run: RunFolder, claims: Sequence[Claim]) -> Verdicts:
+    evidence = stored_evidence(run)
+    if fault := _fault(run, evidence):
+        results = [Result.of(claim, "inconclusive", reason=fault) for claim in claims]
+    else:
+        proven = evidence.setting
+        evidence = replace(evidence, setting=with_estimates(run, evidence) or proven)
+        results = [_check(claim, evidence, proven) for claim in claims]
+    return Verdicts(claims=results, false_alarm_level=len(claims) * statistics.REFUTATION_LEVEL)
+
+
+def _fault(run: RunFolder, evidence: Evidence) -> str | None:
+    """Why no claim can be judged on this run, if so."""
+    if run.summary.status == "diverged" or run.rounds["discarded_count"].any():
+        return "the run diverged: an update or the model was not finite"
+    for name, values in evidence.values.items():
+        quantity = QUANTITIES[name]
+        due = evidence.present if "client" in TABLES[quantity.table] else np.True_
+        if quantity.detail:
+            due = due & evidence.measured_rounds[:, None, None]
+        if (due & ~np.isfinite(values)).any():
+            return f"the run's {name} is missing or not finite in places"
+    return None
+
+
+def _check(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
+    try:
+        return _judge(claim, evidence, proven)
+    except OutOfScope as reason:
+        return Result.of(claim, "out-of-scope", reason=str(reason))
+    except ClaimError as error:
+        return Result.of(claim, "error", reason=str(error))
+    except NotMeasured as missing:
+        detail = QUANTITIES[missing.name].detail
+        if not detail:
+            return Result.of(claim, "out-of-scope", reason=f"this run has no {missing.name}")
+        cure = "measure_path = true" if Detail.PATH in detail else "measure_every = 1"
+        return Result.of(claim, "inconclusive", reason=f"not measured; run with {cure}")
+
+
+def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
+    sides = evaluate(claim, evidence)
+    if claim.hides_constant:
+        return Result.of(claim, "inconclusive", reason="no single run can break an O(·) bound")
+    reading = read(tally(claim, evidence, sides))
+    estimated = evidence.setting != proven and (
+        claim.unmet(proven) is not None or rests_on(claim, evidence, proven)
+    )
+    verdict: Verdict = "holds"
+    reason = ""
+    if reading.outcome in _DOUBTS:
+        verdict, reason = "inconclusive", _DOUBTS[reading.outcome]
+    elif reading.outcome == "broken" and estimated:
+        verdict, reason = "inconclusive", "violated, but the true constants may be larger"
+    elif reading.outcome == "broken":
+        verdict = "refuted"
+    elif sides.has_trivial and _vacuous(claim, evidence):
+        verdict, reason = "vacuous", "never below its trivial bound"
+    return Result.of(
+        claim,
+        verdict,
+        reading,
+        instances=reading.cases,
+        reason=reason,
+        estimated_constants=estimated,
+        **_nearness(reading),
+    )
+
+
+def _vacuous(claim: Claim, evidence: Evidence) -> bool:
+    derived = says_nothing(claim)
+    try:
+        return read(tally(derived, evidence, evaluate(derived, evidence))).outcome == "kept"
+    except OutOfScope:  # the trivial bound needs a constant that this problem lacks
+        return False
+
+
+def _nearness(reading: Reading) -> dict[str, float | None]:
+    if reading.equality or reading.outcome == "broken":
+        return {}
+    if reading.signed or reading.tightness is None:
+        size = abs(reading.lhs) + sum(map(abs, reading.terms.values()))
+        return {"slack": (reading.rhs - reading.lhs) / size if size else 0.0}
+    return {"tightness": reading.tightness}

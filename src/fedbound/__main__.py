@@ -1,0 +1,3 @@
+from fedbound._cli import app
+
+app(prog_name="fedbound")

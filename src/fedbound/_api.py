@@ -1,0 +1,152 @@
+"""The commands as functions. They raise InputError on bad input, before writing anything.
+
+Each imports what it needs when called: torch takes seconds, which `--help` should not wait for.
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from fedbound.checks.claim import Claim
+from fedbound.checks.results import Result, Verdicts, write_verdicts
+from fedbound.checks.selection import load_claims, select
+from fedbound.sim.config_file import parse_config, read_config
+from fedbound.sim.errors import InputError
+
+AnyPath = str | os.PathLike[str]
+Claims = AnyPath | Iterable[Claim] | None
+Profile = Literal["quick", "thorough"]
+
+
+def run(config: AnyPath | Mapping[str, Any], out: AnyPath, *, progress: bool = False) -> Path:
+    """Simulate a config (a TOML file, or its tables as a dict) into the new run folder `out`."""
+    if isinstance(config, Mapping):
+        origin, parsed = "config", parse_config(config)
+    else:
+        origin, parsed = str(config), read_config(Path(config))
+    _require_unused(Path(out))
+
+    from fedbound._jobs import simulate
+
+    try:
+        simulate(parsed, Path(out), progress)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+    return Path(out)
+
+
+def check(folder: AnyPath, *, claims: Claims = None) -> Verdicts:
+    """Hold a run against the ledger, or against `claims`, and write its verdicts.json."""
+    from fedbound.checks.run_check import check_run
+    from fedbound.sim.folder import read_run
+
+    chosen = select(_own(claims), None)
+    verdicts = check_run(read_run(Path(folder)), chosen)
+    write_verdicts(Path(folder), verdicts)
+    return verdicts
+
+
+def report(*folders: AnyPath, out: AnyPath | None = None) -> Path:
+    """Write one page for run folders and `verify` folders: by default report.html in the first."""
+    if not folders:
+        raise InputError("no folder was given. Give at least one run folder.")
+    page = Path(out) if out is not None else Path(folders[0]) / "report.html"
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{page} is not the name of a page. End it in .html.")
+
+    from fedbound.analysis.report import render_report
+
+    html = render_report([Path(folder) for folder in folders])
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(html, encoding="utf-8")
+    return page
+
+
+def verify(
+    out: AnyPath | None = None,
+    *,
+    claims: Claims = None,
+    only: Iterable[str] | None = None,
+    seed: int = 0,
+    profile: Profile = "quick",
+    workers: int | None = None,
+    progress: bool = False,
+) -> Verdicts:
+    """Search for violations of the ledger, or of `claims` (a file, or the claims themselves).
+
+    With `out`, a new folder, it stores the verdicts, the counterexamples and the report, and if
+    no claims were singled out it also checks a private run on digits. `workers` is a number of
+    processes, by default one for each core up to 8. The verdicts do not depend on it.
+    """
+    chosen = select(_own(claims), only.split(",") if isinstance(only, str) else only)
+    if not 0 <= seed < 2**63:
+        raise InputError(f"the seed is {seed}. Give one from 0 to 2**63 - 1.")
+    if profile not in ("quick", "thorough"):
+        raise InputError(f"the profile is {profile!r}. Give 'quick' or 'thorough'.")
+    if workers is not None and workers < 1:
+        raise InputError(f"workers is {workers}. Give 1 or more.")
+    folder = None if out is None else Path(out)
+    if folder is not None:
+        _require_unused(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    from fedbound._jobs import search
+    from fedbound.checks.counterexample import save_counterexample
+
+    with_run = folder if claims is None and only is None else None
+    verdicts = search(chosen, seed, profile, workers, with_run, progress)
+    if folder is not None:
+        source = Path(claims) if isinstance(claims, str | os.PathLike) else None
+        for result in verdicts.claims:
+            if result.instance is not None:
+                result.counterexample = save_counterexample(folder, result, source)
+        write_verdicts(folder, verdicts)
+        report(folder)
+    return verdicts
+
+
+def replay(file: AnyPath, *, claims: Claims = None) -> Result:
+    """Rerun a saved counterexample. The verdict is `refuted` if it still breaks its claim.
+
+    For a claim that is not built in, this runs the Python file that the counterexample names,
+    unless `claims` is given.
+    """
+    config = read_config(Path(file))
+    if config.counterexample is None:
+        raise InputError(f'{file} names no claim. Add [counterexample] with claim = "its id".')
+    if claims is None and config.counterexample.claims_file is not None:
+        claims = Path(file).parent / config.counterexample.claims_file
+
+    from fedbound.checks.counterexample import judge_instance
+
+    try:
+        (named,) = select(_own(claims), [config.counterexample.claim])
+        return judge_instance(named, config)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def assert_claim(claim: Claim, *, seed: int = 0, profile: Profile = "quick") -> Result:
+    """For pytest: search, and fail with the counterexample unless the verdict is as expected."""
+    __tracebackhide__ = True
+    (result,) = verify(claims=[claim], seed=seed, profile=profile).claims
+    if result.verdict != result.expected:
+        sides = f"left side {result.lhs!r}, right side {result.rhs!r}"
+        raise AssertionError(
+            f"{result.id}: {result.verdict}, expected {result.expected}; {result.reason or sides}\n"
+            + (result.instance or "")
+        )
+    return result
+
+
+def _own(claims: Claims) -> Iterable[Claim] | None:
+    return load_claims(Path(claims)) if isinstance(claims, str | os.PathLike) else claims
+
+
+def _require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} already exists and is not an empty folder. Results are never overwritten: "
+            "choose another."
+        )

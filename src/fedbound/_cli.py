@@ -1,0 +1,140 @@
+"""The command line. Exit status: 0 as expected, 1 a finding, 2 bad input."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedbound import _api
+from fedbound.sim.errors import InputError
+
+app = typer.Typer(
+    help="Runs the proofs of differentially private federated learning.",
+    epilog="Exit status: 0 all is as expected, 1 a finding, 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ClaimsFile = Annotated[
+    Path | None, typer.Option(metavar="FILE.py", help="Use this file's claims, not the ledger.")
+]
+
+
+class Profile(StrEnum):
+    quick = "quick"
+    thorough = "thorough"
+
+
+@contextmanager
+def _bad_input_exits() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+@app.command()
+def verify(
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder.", show_default="fedbound-out/verify-N"),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Fixes the search and the run.")] = 0,
+    only: Annotated[str | None, typer.Option(metavar="ID,ID", help="Just these claims.")] = None,
+    claims: ClaimsFile = None,
+    profile: Annotated[
+        Profile, typer.Option(case_sensitive=False, help="Thorough tries ten times the instances.")
+    ] = Profile.quick,
+    workers: Annotated[
+        int | None, typer.Option(help="Processes to use.", show_default="one a core, up to 8")
+    ] = None,
+) -> None:
+    """Test every claim by search, check a private run on digits, and write the report."""
+    unused = (path for n in count(1) if not (path := Path(f"fedbound-out/verify-{n}")).exists())
+    folder = out or next(unused)
+    with _bad_input_exits(), tempfile.TemporaryDirectory() as scratch:
+        # Hypothesis would leave a cache in the working directory.
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
+        verdicts = _api.verify(
+            folder,
+            claims=claims,
+            only=only,
+            seed=seed,
+            profile=profile.value,
+            workers=workers,
+            progress=True,
+        )
+    from fedbound import _terminal
+    from fedbound.analysis.wording import headline
+
+    _terminal.show_verdicts(verdicts)
+    for inner, on_run in verdicts.runs.items():
+        _terminal.say("")
+        _terminal.show_run(folder / inner)
+        _terminal.say(f"On this run, {headline(on_run)}")
+        _terminal.say(f"TensorBoard: tensorboard --host 127.0.0.1 --logdir {folder}")
+    _terminal.say(f"Report: {folder / 'report.html'}")
+    raise typer.Exit(0 if verdicts.ok else 1)
+
+
+@app.command()
+def run(
+    config: Annotated[Path, typer.Argument(help="A TOML config.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run.")],
+) -> None:
+    """Simulate a config, and write a run folder."""
+    with _bad_input_exits():
+        _api.run(config, out, progress=True)
+    from fedbound import _terminal
+
+    _terminal.show_run(out)
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    claims: ClaimsFile = None,
+) -> None:
+    """Hold a run against every claim that applies, and write DIR/verdicts.json."""
+    with _bad_input_exits():
+        verdicts = _api.check(folder, claims=claims)
+    from fedbound import _terminal
+
+    _terminal.show_verdicts(verdicts)
+    # Without a refutation, all that can be amiss is an error in a claim's own code.
+    raise typer.Exit(0 if verdicts.ok else 1 if verdicts.surprises else 2)
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run or verify folders.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page.", show_default="DIR/report.html")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML report."""
+    with _bad_input_exits():
+        print(f"Report: {_api.report(*folders, out=out)}")
+
+
+@app.command()
+def replay(
+    file: Annotated[Path, typer.Argument(help="A saved counterexample.")],
+    claims: ClaimsFile = None,
+) -> None:
+    """Rerun a counterexample and print both sides. Exit 0 if it still breaks its claim."""
+    with _bad_input_exits():
+        result = _api.replay(file, claims=claims)
+    from fedbound import _terminal
+
+    _terminal.show_replay(result)
+    raise typer.Exit(0 if result.verdict == "refuted" else 1)

@@ -1,0 +1,72 @@
+"""What the commands print. Users' text is never read as markup."""
+
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from fedbound.analysis import wording
+from fedbound.checks.results import Result, Verdicts
+from fedbound.sim.folder import RUN_FORMAT, Summary
+from fedbound.sim.stored_json import read_json
+
+_STYLES = {"holds": "green", "refuted": "red", "vacuous": "magenta", "error": "bold red"}
+
+
+def say(text: str) -> None:
+    Console(soft_wrap=True).print(Text(text))
+
+
+def show_verdicts(verdicts: Verdicts) -> None:
+    table = Table(
+        Column(
+            "claim", overflow="fold", min_width=min(19, max(len(r.id) for r in verdicts.claims))
+        ),
+        Column("verdict", no_wrap=True),
+        Column("left", justify="right", no_wrap=True),
+        Column("right", justify="right", no_wrap=True),
+        Column("note", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        show_edge=False,
+    )
+    for result in verdicts.claims:
+        note = Text(wording.note(result))
+        if result in verdicts.surprises:
+            note = Text.assemble((f"EXPECTED {result.expected}", "bold yellow"), " ", note)
+        table.add_row(
+            Text(result.id),
+            Text(result.verdict, _STYLES.get(result.verdict, "dim")),
+            wording.number(result.lhs, 3),
+            wording.number(result.rhs, 3),
+            note,
+        )
+    Console().print(table)
+    say(f"\n{wording.headline(verdicts)}")
+    for step in verdicts.algebra:
+        if not step.valid:
+            say(f"Not confirmed symbolically: {step.statement}.")
+
+
+def show_run(folder: Path) -> None:
+    summary = read_json(folder / "summary.json", Summary, RUN_FORMAT)
+    accuracy = summary.final_test_accuracy
+    outcome = f"loss {wording.number(summary.final_loss)}"
+    outcome += "" if accuracy is None else f", test accuracy {accuracy:.1%}"
+    say(f"{folder}: {summary.rounds_done} rounds on {summary.device}, {outcome}")
+    say(f"Privacy: {wording.privacy(summary)}")
+
+
+def show_replay(result: Result) -> None:
+    say(f"{result.id}: {result.statement}")
+    if result.lhs is not None and result.rhs is not None:
+        say(f"  left side   {wording.fraction(result.lhs)}")
+        say(f"  right side  {wording.fraction(result.rhs)}")
+        say(f"  {result.method}" + (f", to within ±{result.margin:.2g}" if result.margin else ""))
+    if result.verdict == "refuted":
+        say("The instance breaks the claim.")
+    else:
+        say(f"The instance does not break the claim ({result.reason or result.verdict}).")
