@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fedbound.checks.results import Result
 
-WIDTH, HEIGHT, _COLUMN, _ROW = 196, 22, 206, 27
+WIDTH, HEIGHT, _COLUMN, _ROW = 150, 22, 184, 27
 
 
 class Node(NamedTuple):
@@ -37,8 +37,7 @@ def proof_chain(results: list[Result]) -> Chain | None:
 
 
 def _edge(premise: Node, step: Node) -> str:
-    """Right from the premise, then up or down into the step."""
-    down = step.y > premise.y
-    column = step.x + (26 if premise.result.verdict == "refuted" else 12)
-    end = step.y if down else step.y + HEIGHT
-    return f"M{premise.x + WIDTH},{premise.y + HEIGHT // 2} H{column} V{end}"
+    """Right from the premise, then a curve into the step's left side."""
+    start, end, bend = premise.y + HEIGHT // 2, step.y + HEIGHT // 2, step.x - (_COLUMN - WIDTH)
+    curve = f"C{step.x - 8},{start} {bend + 8},{end} {step.x},{end}"
+    return f"M{premise.x + WIDTH},{start} H{bend} {curve}"

@@ -22,6 +22,7 @@ from fedbound.analysis.plotting import (
     log_scale,
     two_panels,
 )
+from fedbound.analysis.wording import number
 from fedbound.checks.ledger.convergence import eq27
 from fedbound.checks.ledger.repaired import theorem2_repaired
 from fedbound.sim.folder import RunFolder
@@ -58,7 +59,7 @@ def _convergence(run: RunFolder, s: theory.Setting) -> Illustration:
             if math.isfinite(bound):
                 label = claim.source + (" (out of scope)" if unmet else "")
                 by_round(left, table, column, color=color, ls="--" if unmet else "-", label=label)
-                caption += f" {name} gives {bound:.3g}{_times(bound, last[observed])}"
+                caption += f" {name} gives {number(bound, 3)}{_times(bound, last[observed])}"
                 caption += f", but it {unmet}." if unmet else "."
             else:
                 caption += f" {name} does not apply: it {unmet}."
@@ -88,7 +89,7 @@ def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
     if table.empty:
         return Illustration("Clip gap", None, "Every cohort was empty.")
     with two_panels() as (figure, left, right):
-        by_round(left, table, "clip_gap", ("pi", 80), color=BLUE, label="observed")
+        by_round(left, table, "clip_gap", "spread", color=BLUE, label="observed")
         by_round(left, table, "predicted", None, color=GREEN, label="bound: τ·max‖g‖ − S")
         left.set(title="What clipping cuts off", ylabel="mean of max(0, ‖M∘u‖ − S)")
         _histogram(right, table["masked_norm"])

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY, *_ = sns.color_palette("colorblind")
-_MOST_POINTS = 200
+_MOST_POINTS = 1000
 
 
 @contextmanager
@@ -31,16 +31,28 @@ def two_panels() -> Iterator[tuple[Figure, Axes, Axes]]:
 
 
 def by_round(
-    panel: Axes, table: pd.DataFrame, column: str, band: Any = ("se", 2), **style: Any
+    panel: Axes,
+    table: pd.DataFrame,
+    column: str,
+    band: Literal["error", "spread"] | None = "error",
+    **style: Any,
 ) -> None:
-    """The column's mean against the round. A long run is thinned to evenly spaced rounds."""
-    rounds = table["round"].unique()
-    shown = table["round"].isin(np.sort(rounds)[::-1][:: 1 + len(rounds) // (_MOST_POINTS + 1)])
-    rows = table[shown & np.isfinite(table[column])]
-    if len(rows):
-        marker = "o" if len(rounds) < 10 else None
-        x, y = rows["round"] + 1, rows[column]
-        sns.lineplot(x=x, y=y, errorbar=band, marker=marker, ax=panel, legend=False, **style)
+    """The column's mean against the round, within two standard errors or the middle 80%."""
+    rows = table[np.isfinite(table[column])]
+    groups = rows.groupby(rows["round"] + 1)[column]
+    mean = groups.mean()
+    shown = slice(None, None, -(1 + len(mean) // _MOST_POINTS))  # thinned, keeping the last round
+    if len(mean):
+        marker = "o" if len(mean) < 10 else None
+        sns.lineplot(
+            mean.iloc[shown], estimator=None, marker=marker, ax=panel, legend=False, **style
+        )
+    if len(mean) and band:
+        low, high = mean - 2 * groups.sem(), mean + 2 * groups.sem()
+        if band == "spread":
+            low, high = groups.quantile(0.1), groups.quantile(0.9)
+        edges = (mean.index[shown], low.iloc[shown], high.iloc[shown])
+        panel.fill_between(*edges, color=style["color"], alpha=0.2, lw=0)
     panel.set_xlabel("round")
     panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
 

@@ -54,7 +54,8 @@ def render_report(folders: Sequence[Path]) -> str:
 
 def _subscripts(text: str) -> Markup:
     """η_l and w^{q+1} as they are printed. Names like my_bound are left as they are."""
-    lowered = r"(?<![A-Za-z]{2})_(?:\{([^{}]*)\}|([a-z0-9](?![a-z0-9_])))"
+    after_symbol = r"(?:(?<![A-Za-z]{2})|(?<=mean)|(?<=max)|(?<=gate))"
+    lowered = after_symbol + r"_(?:\{([^{}]*)\}|([a-z0-9](?![a-z0-9_])))"
     html = re.sub(lowered, lambda m: f"<sub>{m[1] or m[2] or ''}</sub>", escape(text))
     raised = r"\^(?:\{([^{}<]*)\}|\(([^()<]*)\)|(\w))"
     return Markup(re.sub(raised, lambda m: f"<sup>{m[1] or m[2] or m[3] or ''}</sup>", html))

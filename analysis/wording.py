@@ -15,7 +15,9 @@ FINDINGS = {
 
 
 def number(value: float | None, digits: int = 4) -> str:
-    return "" if value is None else f"{value + 0.0:.{digits}g}"
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e7 else f"{value + 0.0:.{digits}g}"
 
 
 def fraction(value: float) -> str:

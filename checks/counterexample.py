@@ -9,7 +9,6 @@ import tomli_w
 from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.examiner import Examiner
 from fedbound.checks.experiment import Experiment
-from fedbound.checks.judge import Reading
 from fedbound.checks.results import Result
 from fedbound.checks.sides import ClaimError, OutOfScope
 from fedbound.sim.config import CONFIG_FORMAT, Config
@@ -20,11 +19,9 @@ _MOST_WORK = 2**20
 _VERDICTS: dict[str, Verdict] = {"broken": "refuted", "kept": "holds"}
 
 
-def counterexample_text(claim: Claim, config: Config, reading: Reading) -> str:
+def counterexample_text(claim: Claim, config: Config) -> str:
     """The instance as TOML, without the keys that are at their defaults."""
     table = config.model_dump(exclude_defaults=True, exclude={"device"})
-    if reading.method in ("exact expectation", "sequence"):
-        table.pop("seed", None)
     return compact_toml({"format": CONFIG_FORMAT, **table, "counterexample": {"claim": claim.id}})
 
 

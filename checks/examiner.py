@@ -9,6 +9,7 @@ from fedbound.checks.claim import Claim
 from fedbound.checks.evidence import Evidence, NotMeasured
 from fedbound.checks.experiment import Experiment
 from fedbound.checks.judge import Reading, Tally, merge, read, tally
+from fedbound.checks.rounding import SHAKES
 from fedbound.checks.sides import OutOfScope, evaluate
 from fedbound.sim.quantities import NOISY, QUANTITIES, Detail
 
@@ -29,8 +30,10 @@ class Examiner:
 
     def look(self, experiment: Experiment) -> tuple[Reading, Evidence]:
         """A first, cheap reading. One that rests on samples is never more than suspect."""
-        counted, evidence = self._tally(experiment, experiment.config.seed, 1)
+        counted, evidence = self._tally(experiment, experiment.config.seed, 1, shakes=1)
         reading = read(counted)
+        if reading.outcome in ("suspect", "broken"):  # more shakes can only widen the allowance
+            reading = read(tally(self.claim, evidence, evaluate(self.claim, evidence)))
         if self.claim.hides_constant:
             return rates.examine(self.claim, experiment.config, reading, evidence), evidence
         if reading.method == "sampled" and reading.outcome == "broken":
@@ -52,7 +55,9 @@ class Examiner:
         reading = self.look(experiment)[0]
         return self.confirm(experiment) if reading.method == "sampled" else reading
 
-    def _tally(self, experiment: Experiment, seed: int, effort: int) -> tuple[Tally, Evidence]:
+    def _tally(
+        self, experiment: Experiment, seed: int, effort: int, shakes: int = SHAKES
+    ) -> tuple[Tally, Evidence]:
         setting, claim = experiment.setting, self.claim
         if unmet := claim.unmet(setting):
             raise OutOfScope(unmet)
@@ -65,7 +70,7 @@ class Examiner:
                 detail, expectation=claim.expectation, noisy=noisy, seed=seed, effort=effort
             )
             try:
-                sides = evaluate(claim, evidence)
+                sides = evaluate(claim, evidence, shakes)
             except NotMeasured as missing:
                 if QUANTITIES[missing.name].detail in detail:
                     raise OutOfScope(f"{missing.name} does not exist here") from None

@@ -20,7 +20,7 @@ from fedbound.sim.simulation import Record, build_problem, simulate, smallest_ke
 
 # Work is counted in gradient entries: replicates × rounds × clients × steps × d.
 _SAMPLING_WORK = 2**14
-_ENUMERATION_WORK = 2**16
+_ENUMERATION_WORK = 2**15
 _FEWEST_BLOCKS = 32
 _PATHS = 8
 

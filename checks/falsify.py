@@ -12,7 +12,7 @@ from fedbound.checks.counterexample import counterexample_text
 from fedbound.checks.judge import says_nothing
 from fedbound.checks.regimes import REGIMES
 from fedbound.checks.results import Result
-from fedbound.checks.search import MOST_CONFIRMATIONS, Budget, Search
+from fedbound.checks.search import MOST_CONFIRMATIONS, Budget, Search, Trial
 from fedbound.checks.sides import ClaimError
 from fedbound.checks.statistics import REFUTATION_LEVEL
 
@@ -40,7 +40,7 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
     trials = search.trials
     if search.violation is not None:
         smallest = search.shrink()
-        text = counterexample_text(claim, smallest.config, smallest.reading)
+        text = counterexample_text(claim, smallest.config)
         return Result.of(claim, "refuted", smallest.reading, instances=len(trials), instance=text)
     if len(trials) < FEWEST_INSTANCES:
         reason = f"{len(trials)} instances were in scope, and a verdict takes {FEWEST_INSTANCES}"
@@ -59,7 +59,7 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
         elif vacuity.violation is None and len(vacuity.trials) >= FEWEST_INSTANCES:
             verdict, reason = "vacuous", "never below its trivial bound"
 
-    nearest = max(trials, key=lambda trial: (trial.reading.score, len(trial.regimes))).reading
+    nearest = max(trials, key=_representative).reading
     ratios = [t.reading.sure_tightness for t in trials if t.reading.sure_tightness is not None]
     by_slack = not ratios or any(trial.reading.signed for trial in trials)
     reached = Counter(regime for trial in trials for regime in trial.regimes)
@@ -73,6 +73,13 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
         slack=abs(nearest.score) if by_slack and not nearest.equality else None,
         regimes={regime: reached[regime] for regime in REGIMES},
     )
+
+
+def _representative(trial: Trial) -> tuple[float, ...]:
+    """The instance to show has the least slack, then the narrowest interval, then most regimes."""
+    reading = trial.reading
+    width = reading.margin / ((abs(reading.lhs) + abs(reading.rhs)) or 1)
+    return reading.score > -1, width < 0.1, reading.score, -width, len(trial.regimes)
 
 
 def _unresolved(search: Search) -> bool:

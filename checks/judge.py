@@ -137,7 +137,7 @@ def read(counted: Tally) -> Reading:
         score = max(score, 0.0)
 
     positive = rhs > 100 * rounding
-    ratios = np.stack([lhs - rounding, lhs - rounding - margin])[:, positive] / rhs[positive]
+    ratios = np.stack([lhs, lhs - rounding - margin])[:, positive] / rhs[positive]
     tightness = ratios.max(1).clip(min=0).tolist() if positive.any() else [None, None]
     return Reading(
         outcome=outcome,

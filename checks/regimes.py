@@ -19,7 +19,8 @@ REGIMES = (
     "opposed clients",
     "large server step",
 )
-RANDOM = frozenset({"partial cohort", "privacy noise", "gradient noise"})
+# The regimes that make a run random, and the knob of the search space behind each.
+RANDOM = {"partial cohort": "share", "privacy noise": "noise", "gradient noise": "gradient_noise"}
 
 
 def regimes_of(experiment: Experiment, evidence: Evidence) -> frozenset[str]:

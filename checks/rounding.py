@@ -13,14 +13,15 @@ import numpy as np
 
 from fedbound.checks.evidence import Array, Evidence
 
-SHAKES = 6
+SHAKES = 8
 _EXACT = frozenset({"cohort_size", "discarded_count", "discarded", "gate"})
 _POOL = 2**16 + 1
 
 
 def relative_error(evidence: Evidence) -> float:
-    """256 units in the last place, and more where many local steps add theirs up."""
-    return 256 * max(1, evidence.setting.Q / 16) * evidence.precision
+    """256 units in the last place of float64 or 16 of float32, and more over many local steps."""
+    unit = max(256 * float(np.finfo(np.float64).eps), 16 * evidence.precision)
+    return unit * max(1, evidence.setting.Q / 16)
 
 
 class _Sizes:
@@ -28,6 +29,7 @@ class _Sizes:
 
     def __init__(self, evidence: Evidence):
         self.values, self.s = evidence.values, evidence.setting
+        self.error = relative_error(evidence)
         self.curvature = self.s.L if math.isfinite(self.s.L) else 0
 
     @cached_property
@@ -36,17 +38,27 @@ class _Sizes:
         return self.s.tau * self.values["max_grad_norm"]
 
     @cached_property
-    def gradient(self) -> Array:
-        """What ∇f and the clients' gradients are made of; rounding x moves them by L‖x‖ too."""
+    def largest(self) -> Array:
+        """The largest gradient in the round."""
         cohort = np.fmax.reduce(self.values["max_grad_norm"], 2, keepdims=True, initial=0)
-        largest = np.fmax(cohort, self.values.get("population_max_grad_norm", 0))
+        everyone = np.fmax(cohort, self.values.get("population_max_grad_norm", 0))
+        return np.fmax(everyone, self.values.get("grad_norm", 0))
+
+    @cached_property
+    def gradient(self) -> Array:
+        """What gradients are made of; rounding x moves them in proportion to L‖x‖ too."""
         moved = self.curvature * self.values["model_norm"]
-        return largest + moved + np.fmax(self.values.get("grad_scale", 0), 0)
+        return self.largest + moved + np.fmax(self.values.get("grad_scale", 0), 0)
+
+    @cached_property
+    def product(self) -> Array:
+        """For the inner product of two gradients: one's error times the other."""
+        return self.gradient * (self.largest + self.error * self.gradient)
 
     @cached_property
     def sent(self) -> Array:
         """The norm of a clipped update."""
-        return np.minimum(self.s.S, self.s.tau * self.gradient)
+        return np.minimum(self.s.S, self.s.tau * (self.largest + self.error * self.gradient))
 
     @cached_property
     def position(self) -> Array:
@@ -81,12 +93,12 @@ _CANCELLING = {
     **_sized(lambda z: z.s.Q * z.gradient, "path_norm"),
     **_sized(lambda z: z.gradient * z.sent, "cohort_alignment"),
     **_sized(
-        lambda z: z.s.tau * z.gradient**2,
+        lambda z: z.s.tau * z.product,
         "unmasked_alignment uneven_alignment even_alignment spread_alignment",
     ),
-    **_sized(lambda z: z.gradient**2, "bias_sq spread_gradient_alignment spread_own_alignment"),
+    **_sized(lambda z: z.product, "bias_sq spread_gradient_alignment spread_own_alignment"),
     **_sized(
-        lambda z: z.s.Q * z.gradient**2, "noise_alignment path_gap_sq path_drift_sq path_decay_sq"
+        lambda z: z.s.Q * z.product, "noise_alignment path_gap_sq path_drift_sq path_decay_sq"
     ),
 }
 

@@ -102,7 +102,7 @@ def _vacuous(claim: Claim, evidence: Evidence) -> bool:
 def _nearness(reading: Reading) -> dict[str, float | None]:
     if reading.equality or reading.outcome == "broken":
         return {}
-    if reading.signed or reading.tightness is None:
+    if reading.signed or reading.lhs < 0 or reading.tightness is None:
         size = abs(reading.lhs) + sum(map(abs, reading.terms.values()))
-        return {"slack": (reading.rhs - reading.lhs) / size if size else 0.0}
+        return {"slack": round(max(0, reading.rhs - reading.lhs) / size, 6) if size else 0.0}
     return {"tightness": reading.tightness}

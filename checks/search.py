@@ -4,7 +4,6 @@ It sees a claim's assumptions and the measured sides, and never its expected ver
 """
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from fedbound.checks.claim import Claim
 from fedbound.checks.examiner import Examiner
 from fedbound.checks.experiment import Experiment
 from fedbound.checks.judge import Reading
-from fedbound.checks.regimes import RANDOM, regimes_of
+from fedbound.checks.regimes import RANDOM, REGIMES, regimes_of
 from fedbound.checks.sides import OutOfScope
 from fedbound.checks.space import Position, Space
 from fedbound.sim.config import Config
@@ -34,7 +33,7 @@ class Budget(NamedTuple):
 
 
 PROFILES = {
-    "quick": Budget(200, 200, ((12, 35), (4, 60), (1, 60))),
+    "quick": Budget(120, 250, ((12, 35), (5, 60), (2, 60))),
     "thorough": Budget(2000, 3000, ((12, 400), (6, 400), (2, 400))),
 }
 
@@ -71,12 +70,9 @@ class Search:
         with contextlib.suppress(_Broken):
             self._explore(budget.explore)
             self._spread(budget.spread)
-            climbers = self._best_of_each_regime()
-            for count, steps in budget.climb:
-                climbers = {r: self._climb(climbers[r], r, steps) for r in list(climbers)[:count]}
-                # One that is exactly tight has arrived; the nearest to that go on first.
-                order = sorted(climbers.items(), key=lambda c: -c[1].reading.score or 1)
-                climbers = dict(order)
+            # An equality has no slack to climb toward.
+            if any(not trial.reading.equality for trial in self.trials):
+                self._spread(self._climb_all(budget))
 
     def shrink(self) -> Trial:
         """The violation, with each knob as near its plainest as still breaks the claim."""
@@ -85,11 +81,16 @@ class Search:
         while best is not before:
             before = best
             for name in self._space.ladders:
-                for position in self._plainer(best.position, name):
+                for position in self._space.plainer(best.position, name):
                     trial = self._try(position)
                     if trial is not None and trial.reading.outcome == "broken":
                         best = trial
                         break
+        if best.reading.method != "sampled":
+            unseeded = Experiment(best.config.model_copy(update={"seed": 0}))
+            trial = self._examine(best.position, unseeded)
+            if trial is not None and trial.reading.outcome == "broken":
+                return trial
         return best
 
     def _explore(self, examples: int) -> None:
@@ -120,48 +121,45 @@ class Search:
         for _ in range(steps if self._elite else 0):
             parents = list(self._elite.values())
             weights = np.array(
-                [3.0 ** (len(p.regimes - RANDOM) - len(p.regimes & RANDOM)) for p in parents]
+                [3.0 ** (len(p.regimes) - 2 * len(p.regimes & RANDOM.keys())) for p in parents]
             )
             parent = parents[self._rng.choice(len(parents), p=weights / weights.sum())]
-            self._visit(self._neighbour(parent.position, most=6))
+            self._visit(self._space.redrawn(parent.position, self._rng))
+
+    def _climb_all(self, budget: Budget) -> int:
+        """Climb in every regime, then on with the nearest. Returns the steps left unused."""
+        climbers, unused = self._best_of_each_regime(), 0
+        for count, steps in budget.climb:
+            unused += count * steps
+            for regime in list(climbers)[:count]:
+                # One that is exactly tight has arrived, and only looks around.
+                taken = steps if climbers[regime].reading.score else steps // 4
+                climbers[regime] = self._climb(climbers[regime], regime, taken)
+                unused -= taken
+            going = [(regime, trial) for regime, trial in climbers.items() if trial.reading.score]
+            climbers = dict(sorted(going, key=lambda climber: -climber[1].reading.score))
+        return unused
 
     def _best_of_each_regime(self) -> dict[str, Trial]:
-        ranked = sorted(self._elite.values(), key=lambda trial: trial.reading.score)
-        # An equality has no slack to climb toward.
-        return {r: t for t in ranked for r in sorted(t.regimes) if not t.reading.equality}
+        """Each regime's least slack, among the instances with the least randomness."""
+        return {
+            regime: max(inside, key=lambda t: (-len(t.regimes & RANDOM.keys()), t.reading.score))
+            for regime in REGIMES
+            if (inside := [trial for trial in self._elite.values() if regime in trial.regimes])
+        }
 
     def _climb(self, best: Trial, regime: str, steps: int) -> Trial:
-        """Stay in the regime, or every climb would end in the same easy, tight case."""
+        """Stay in the regime, or every climb would end in the same easy, tight case.
+
+        Add no randomness: it costs time, and a noise term that swamps both sides looks tight.
+        """
+        held = [knob for name, knob in RANDOM.items() if name not in best.regimes]
         for _ in range(steps):
-            trial = self._visit(self._neighbour(best.position))
-            if trial is not None and regime in trial.regimes and self._prefers(trial, best):
+            trial = self._visit(self._space.nudged(best.position, held, self._rng))
+            # Accepting ties lets the climb cross plateaus.
+            if trial and regime in trial.regimes and trial.reading.score >= best.reading.score:
                 best = trial
         return best
-
-    def _prefers(self, new: Trial, old: Trial) -> bool:
-        """Less slack. Where a bound is exactly tight, wander, mostly toward more regimes."""
-        if new.reading.score != old.reading.score:
-            return new.reading.score > old.reading.score
-        return len(new.regimes) >= len(old.regimes) or self._rng.random() < 0.25
-
-    def _neighbour(self, position: Position, most: int = 3) -> Position:
-        moved, live = dict(position), self._space.live_knobs(position)
-        odds = np.array(list(live.values())) / sum(live.values())
-        for name in self._rng.choice(list(live), self._rng.integers(most) + 1, False, odds):
-            ladder, kind = self._space.ladders[name], self._rng.random()
-            if kind < 0.25 and position[name] != ladder.plain:
-                rung = ladder.plain
-            elif kind < 0.6:
-                rung = int(self._rng.integers(len(ladder.values)))
-            else:
-                rung = position[name] + int(self._rng.choice([-2, -1, -1, 1, 1, 2]))
-            moved[name] = min(max(rung, 0), len(ladder.values) - 1)
-        return moved
-
-    def _plainer(self, position: Position, name: str) -> Iterator[Position]:
-        plain, rung = self._space.ladders[name].plain, position[name]
-        for nearer in range(plain, rung, 1 if rung > plain else -1):
-            yield {**position, name: nearer}
 
     def _visit(self, position: Position) -> Trial | None:
         trial = self._try(position)

@@ -39,7 +39,7 @@ class Sides:
     reads: frozenset[str]
 
 
-def evaluate(claim: Claim, evidence: Evidence) -> Sides:
+def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
     """Raises NotMeasured, OutOfScope or ClaimError where there are no sides to give."""
     if unmet := claim.unmet(evidence.setting):
         raise OutOfScope(unmet)
@@ -57,7 +57,7 @@ def evaluate(claim: Claim, evidence: Evidence) -> Sides:
             raise _why_not_finite(claim, evidence, cases)
         size = np.abs(comparison.lhs) + sum(np.abs(term) for term in comparison.rhs.values())
         shaker, moved = Shaker(evidence), np.zeros(())
-        for _ in range(SHAKES):
+        for _ in range(shakes):
             shaken = _gap(_call(claim, evidence, cache(shaker.shaken)))
             moved = np.fmax(moved, np.abs(shaken - gap))
     return Sides(

@@ -1,101 +1,35 @@
-"""The instances that the search ranges over, the same for every claim.
+"""The instances that meet a claim's assumptions, and the moves between them.
 
-An instance is a position on each of some forty ladders. Step sizes, the clip norm and the noise
-are set relative to the problem's constants, so that any position is a meaningful run and a
-claim's assumptions are met by construction. Most rungs are powers of two, which keeps
-counterexamples round and their arithmetic exact.
+Step sizes, the clip norm and the noise are set relative to the problem's constants, so that any
+position on the ladders is a meaningful run and meets the assumptions by construction.
 """
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
+from numpy.random import Generator
 
 from fedbound import theory
 from fedbound.checks.claim import Claim
 from fedbound.checks.experiment import Experiment
+from fedbound.checks.ladders import (
+    ALLOWED,
+    ATTENTION,
+    DIMENSIONS,
+    KINDS,
+    LADDERS,
+    STRUCTURE,
+    Ladder,
+)
 from fedbound.sim.config import Config, Objective, Protocol
-from fedbound.theory.assumptions import Condition, StepLimit
+from fedbound.theory.assumptions import StepLimit
 
 Position = Mapping[str, int]
-_KINDS = _DIMENSIONS = 3
-
-
-class Ladder(NamedTuple):
-    """A knob's values in order, and the index of the plainest."""
-
-    values: Sequence[Any]
-    plain: int
-
-
-def _ladder(values: Sequence[Any], plain: Any) -> Ladder:
-    return Ladder(values, values.index(plain))
-
-
-def _powers(low: int, high: int, halves: bool = False) -> list[float]:
-    return [m * 2.0**k for k in range(low, high + 1) for m in ((1, 1.5) if halves else (1,))]
-
-
-def _signed(sizes: list[float]) -> list[float]:
-    return [-size for size in reversed(sizes)] + [0.0] + sizes
-
-
-_WEIGHTS = _ladder(_signed([0.125, 0.5, 1.0, 2.0, 3.0, 4.0, 8.0]), 1.0)
-_OFFSETS = _ladder(_signed([0.0625, 0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 10.0, 100.0]), 1.0)
-
-# In the order in which a counterexample is simplified.
-_LADDERS = {
-    "noise": _ladder([0.0, *_powers(-5, 5)], 0.0),
-    "gradient_noise": _ladder([0.0, *_powers(-5, 3)], 0.0),  # over the largest weight
-    "share": _ladder([0.0, 0.25, 0.5, 0.75, 1.0], 1.0),  # P/N
-    "rounds": _ladder([1, 2, 3, 4, 8], 1),
-    "clients": _ladder([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64], 1),
-    "kinds": _ladder(range(1, _KINDS + 1), 1),  # distinct clients, dealt in turn
-    "dimension": _ladder(range(1, _DIMENSIONS + 1), 1),
-    "steps": _ladder([1, 2, 3, 4, 6, 8], 1),
-    "sparsity": _ladder([0.0, 0.25, 0.5, 0.75], 0.0),
-    "blur": _ladder([0.0, 0.0625, 0.125, 0.25, 0.5, 0.75, 1.0], 0.0),  # λη_l
-    "shape": _ladder(["huber", "cosine", "quadratic"], "huber"),
-    "sampling": _ladder(["fixed", "poisson"], "fixed"),
-    "gate": _ladder(["outside", "always"], "outside"),
-    "score": _ladder(["utility", "magnitude"], "utility"),
-    "noise_at": _ladder(["clients", "server"], "clients"),
-    "split": _ladder([False, True], False),  # x is two tensors
-    "scale": _ladder(_powers(-10, 10), 1.0),  # of all weights
-    "server": _ladder([None, *_powers(-6, 8, halves=True)], None),  # η_g·τ·L; None for η_g = 1
-    "local": _ladder([*_powers(-10, -1), 1.0, math.inf], 0.5),  # of its limit; inf is the limit
-    "clip": _ladder([*_powers(-10, -4), *_powers(-3, 1, halves=True), 16.0], 1.0),  # S/(τG)
-    **{f"weight{k}{j}": _WEIGHTS for k in range(_KINDS) for j in range(_DIMENSIONS)},
-    **{f"offset{k}{j}": _OFFSETS for k in range(_KINDS) for j in range(_DIMENSIONS)},  # x − c
-    **{f"direction{j}": _ladder([-1.0, 0.0, 1.0], 1.0) for j in range(1, _DIMENSIONS)},
-}
-
-# The knobs that bounds are written in get turned most; most bounds are invariant to the last two.
-_ATTENTION = {
-    "server": 3,
-    "clip": 3,
-    "clients": 3,
-    "steps": 2,
-    "blur": 2,
-    "scale": 0.3,
-    "split": 0.3,
-}
-
-# The rungs on which an assumption is met. Any other assumption is met by rejection.
-_ALLOWED: dict[Condition, dict[str, Sequence[Any]]] = {
-    theory.BOUNDED_GRADIENT: {"shape": ["huber", "cosine"]},
-    theory.EXACT_GRADIENTS: {"gradient_noise": [0.0]},
-    theory.FIXED_SIZE: {"sampling": ["fixed"]},
-    theory.CLIENT_NOISE: {"noise_at": ["clients"]},
-    theory.NO_MASK: {"sparsity": [0.0]},
-    theory.MAGNITUDE_SCORE: {"score": ["magnitude"]},
-    theory.UNGATED: {"gate": ["always"]},
-    theory.GATED: {"gate": ["outside"], "blur": _LADDERS["blur"].values[1:]},
-}
 
 
 class Space:
@@ -103,8 +37,8 @@ class Space:
 
     def __init__(self, claim: Claim):
         self._assumes = claim.assumes
-        self.ladders = dict(_LADDERS)
-        narrowings = [_ALLOWED.get(condition, {}) for condition in claim.assumes]
+        self.ladders = dict(LADDERS)
+        narrowings = [ALLOWED.get(condition, {}) for condition in claim.assumes]
         if claim.per != "run" or claim.hides_constant:  # any x is a start: one round covers all
             narrowings.append({"rounds": [1]})
         if claim.hides_constant:  # only a deterministic run can be followed for ever
@@ -114,13 +48,50 @@ class Space:
 
     def positions(self) -> st.SearchStrategy[Position]:
         """A third of the time a knob is at its plainest, so that corners are common too."""
-        rungs = [
-            st.sampled_from([plain] * (len(values) // 2) + list(range(len(values))))
-            for values, plain in self.ladders.values()
-        ]
-        return st.tuples(*rungs).map(lambda drawn: dict(zip(self.ladders, drawn, strict=True)))
+        rungs = {
+            name: st.sampled_from([plain] * (len(values) // 2) + list(range(len(values))))
+            for name, (values, plain) in self.ladders.items()
+        }
 
-    def live_knobs(self, position: Position) -> dict[str, float]:
+        @st.composite
+        def positions(draw: st.DrawFn) -> Position:
+            position = {name: ladder.plain for name, ladder in self.ladders.items()}
+            position |= {name: draw(rungs[name]) for name in STRUCTURE}
+            rest = [name for name in self._live_knobs(position) if name not in STRUCTURE]
+            return position | {name: draw(rungs[name]) for name in rest}
+
+        return positions()
+
+    def nudged(self, position: Position, held: Collection[str], rng: Generator) -> Position:
+        """Up to three knobs moved a little, or to anywhere, with the `held` ones plain."""
+        moved = {**position, **{name: self.ladders[name].plain for name in held}}
+        live = {name: odds for name, odds in self._live_knobs(moved).items() if name not in held}
+        chances = np.array(list(live.values())) / sum(live.values())
+        for name in rng.choice(list(live), rng.integers(1, 4), False, chances).tolist():
+            ladder, kind = self.ladders[name], rng.random()
+            if kind < 0.25 and moved[name] != ladder.plain:
+                rung = ladder.plain
+            elif kind < 0.6:
+                rung = int(rng.integers(len(ladder.values)))
+            else:
+                rung = moved[name] + int(rng.choice([-2, -1, -1, 1, 1, 2]))
+            moved[name] = min(max(rung, 0), len(ladder.values) - 1)
+        return moved
+
+    def redrawn(self, position: Position, rng: Generator) -> Position:
+        """Up to five knobs drawn afresh, along with every knob that had no effect."""
+        live = self._live_knobs(position)
+        turned = rng.choice(list(live), rng.integers(1, 6), False).tolist()
+        turned += [name for name in position if name not in live]
+        return {**position, **{n: int(rng.integers(len(self.ladders[n].values))) for n in turned}}
+
+    def plainer(self, position: Position, name: str) -> Iterator[Position]:
+        """The positions with that knob nearer its plainest, the plainest first."""
+        plain, rung = self.ladders[name].plain, position[name]
+        for nearer in range(plain, rung, 1 if rung > plain else -1):
+            yield {**position, name: nearer}
+
+    def _live_knobs(self, position: Position) -> dict[str, float]:
         """The knobs that can change this instance, and how often to turn each."""
         k = self._values(position)
         kinds, d = min(k["kinds"], k["clients"]), k["dimension"]
@@ -132,12 +103,12 @@ class Space:
             "sparsity": d == 1,
             "split": d == 1,
         }
-        for j in range(_DIMENSIONS):
+        for j in range(DIMENSIONS):
             dead[f"direction{j}"] = j >= d or not k["gradient_noise"]
-            for kind in range(_KINDS):
+            for kind in range(KINDS):
                 dead[f"weight{kind}{j}"] = dead[f"offset{kind}{j}"] = kind >= kinds or j >= d
         return {
-            name: _ATTENTION.get(name, 2 / math.sqrt(kinds * d) if name[-1].isdigit() else 1)
+            name: ATTENTION.get(name, 2 / math.sqrt(kinds * d) if name[-1].isdigit() else 1)
             for name, ladder in self.ladders.items()
             if len(ladder.values) > 1 and not dead.get(name)
         }

@@ -3,6 +3,7 @@
 import difflib
 import re
 import reprlib
+import textwrap
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -51,9 +52,13 @@ def config_text(config: Config) -> str:
 
 
 def compact_toml(table: Mapping[str, Any]) -> str:
-    """TOML with each row of numbers on one line, where tomli-w would give each number its own."""
-    text = tomli_w.dumps(table)
-    return re.sub(r"\[\n([-+.e\d,\s]+)\]", lambda m: f"[{' '.join(m[1].split())[:-1]}]", text)
+    """TOML with arrays of numbers filled into lines, where tomli-w gives each number its own."""
+
+    def filled(array: re.Match[str]) -> str:
+        one_line = "".join(array[0].split()).replace(",]", "]").replace(",", ", ")
+        return textwrap.fill(one_line, 48, subsequent_indent="    ", break_on_hyphens=False)
+
+    return re.sub(r"(?s)\[\n.*?\n\]", filled, tomli_w.dumps(table))
 
 
 def sections() -> Iterator[tuple[str, type[Section]]]:

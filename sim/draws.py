@@ -54,10 +54,6 @@ class Draws(ABC):
     def noise(self, t: int, slots: int) -> Tensor:
         """Standard normal numbers [R, slots, d]."""
 
-    @abstractmethod
-    def population_samples(self, t: int, cohort: Cohort) -> Tensor | None:
-        """Samples for all N clients, which for the cohort are the ones that it trained on."""
-
     def _normal(self, t: int, shape: tuple[int, ...]) -> Tensor:
         rng, dtype = generator(self.seed, t, Purpose.NOISE), self.problem.start.dtype
         if self.device.type == "cuda":
@@ -96,6 +92,7 @@ class RandomDraws(Draws):
         return self._normal(t, (self.replicates, slots, len(self.problem.start)))
 
     def population_samples(self, t: int, cohort: Cohort) -> Tensor | None:
+        """Samples for all N clients, which for the cohort are the ones that it trained on."""
         samples = self._samples(t, Purpose.POPULATION, self.problem.clients)
         if samples is None or cohort.samples is None:
             return None

@@ -57,9 +57,6 @@ class EnumeratedDraws(Draws):
         per_block = self._normal(t, (self.blocks, slots, len(self.problem.start)))
         return per_block.repeat_interleave(self._paths, dim=0)
 
-    def population_samples(self, t: int, cohort: Cohort) -> Tensor | None:
-        return cohort.samples
-
     def expectation(self, t: int, values: Tensor) -> Tensor:
         """The exact mean of values [R, ...] over round t's outcomes, given the earlier rounds."""
         outcomes = len(self._chances)

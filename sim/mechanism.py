@@ -13,11 +13,14 @@ from torch import Tensor
 
 
 def norm(vectors: Tensor) -> Tensor:
-    """Euclidean norms in float64, whatever the size and number of the entries."""
-    if vectors.dtype != torch.float64:  # no square of a float32 leaves float64's range
-        return torch.linalg.vector_norm(vectors, dim=-1, dtype=torch.float64)
+    """Euclidean norms, in float64 so that float32 entries neither leave its range nor drift."""
+    return torch.linalg.vector_norm(vectors, dim=-1, dtype=torch.float64)
+
+
+def _scaled_norm(vectors: Tensor) -> Tensor:
+    """The same for float64 entries, whose squares have no wider type to go to."""
     peak = vectors.abs().amax(-1).clamp(min=torch.finfo(torch.float64).tiny)
-    return peak * torch.linalg.vector_norm(vectors / peak[..., None], dim=-1)
+    return peak * norm(vectors / peak[..., None])
 
 
 def discard_non_finite(updates: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +53,7 @@ class Clipped(NamedTuple):
 
 def clip(updates: Tensor, clip_norm: float) -> Clipped:
     """Scale each whole update, all its tensors together, to a norm of at most S."""
-    before = norm(updates)
+    before = (_scaled_norm if updates.dtype == torch.float64 else norm)(updates)
     excess = (before / clip_norm).clamp(min=1)
     return Clipped((updates / excess[..., None]).to(updates.dtype), 1 / excess, before)
 

@@ -3,7 +3,7 @@
 Every client trains from the round's x, the cohort on the minibatches that it really used.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -23,8 +23,7 @@ def measure_population(
 ) -> Measured:
     own: list[Measured] = []  # [R, C] values of each client
     sums: list[Measured] = []  # sums over a chunk's clients
-    samples = run.draws.population_samples(t, round_.cohort)
-    for clients, updates in _chunks(run, round_.x, samples, keep_path=True):
+    for clients, updates in _everyone(run, t, round_):
         path = updates.trained.path
         assert path is not None
         own.append(_client_values(updates, path, gradient))
@@ -68,6 +67,14 @@ def measure_population(
             **{name: mean[name] for name in ("path_gap_sq", "path_drift_sq", "path_decay_sq")},
         }
     return measured
+
+
+def _everyone(run: Federated, t: int, round_: Round) -> Iterable[tuple[Tensor, Updates]]:
+    cohort = round_.cohort
+    if cohort.clients.shape[1] == run.problem.clients:  # the round has trained them all
+        return [(cohort.clients, round_.updates)]
+    assert isinstance(run.draws, RandomDraws)
+    return _chunks(run, round_.x, run.draws.population_samples(t, cohort), keep_path=True)
 
 
 def _chunks(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -67,14 +68,14 @@ def prepare(config: Config, device: torch.device | None = None) -> Federated:
 def simulate(run: Federated, detail_at: Callable[[int], Detail]) -> Iterator[Record]:
     """Run every round. Measuring draws from its own streams, so it never changes the run."""
     x = run.start()
-    direction = _direction(run)
+    direction = cache(lambda: _direction(run))
     evaluated: Evaluation | None = None
     for t in range(run.protocol.rounds):
         detail = detail_at(t)
-        round_ = run.round(t, x, keep_path=Detail.STEPS in detail)
+        round_ = run.round(t, x, keep_path=bool(detail & (Detail.STEPS | Detail.POPULATION)))
         measured = measure_cohort(run, round_)
         if Detail.STEPS in detail:
-            measured |= measure_steps(run, round_, direction)
+            measured |= measure_steps(run, round_, direction())
         before, evaluated = evaluated, None
         if Detail.OBJECTIVE in detail:
             before = before or run.problem.evaluate(x)
