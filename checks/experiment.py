@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fedbound.checks.evidence import Array, Evidence, setting_of
+from fedbound.checks.statistics import FEWEST_DRAWS_TO_REFUTE
 from fedbound.sim.config import Config, Protocol
 from fedbound.sim.draws import Draws, RandomDraws
 from fedbound.sim.engines import ENGINES
-from fedbound.sim.enumeration import EnumeratedDraws, count_outcomes
+from fedbound.sim.enumeration import EnumeratedDraws, count_paths
 from fedbound.sim.protocol import Federated
 from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
 from fedbound.sim.simulation import Record, build_problem, simulate, smallest_kept_share
@@ -21,7 +22,6 @@ from fedbound.sim.simulation import Record, build_problem, simulate, smallest_ke
 # Work is counted in gradient entries: replicates × rounds × clients × steps × d.
 _SAMPLING_WORK = 2**14
 _ENUMERATION_WORK = 2**15
-_FEWEST_BLOCKS = 32
 _PATHS = 8
 
 
@@ -49,7 +49,12 @@ class Experiment:
         self, detail: Detail, *, expectation: bool, noisy: bool, seed: int, effort: int = 1
     ) -> Evidence:
         """Run the protocol. `noisy` says that the privacy noise matters, and must be sampled."""
-        draws = self._draws(expectation, noisy and self.setting.sigma > 0, seed, effort)
+        noisy = noisy and self.setting.sigma > 0
+        if expectation:
+            passes = 3 if Detail.POPULATION in detail else 1
+            draws = self._for_means(noisy, seed, effort, _SAMPLING_WORK // (passes * self._work))
+        else:
+            draws = self._for_paths(noisy, seed)
         run = Federated(self.problem, self.config.protocol, ENGINES[self.config.engine], draws)
         with torch.inference_mode(self.config.engine != "loop"):
             records = list(simulate(run, lambda _: detail))
@@ -73,19 +78,21 @@ class Experiment:
         gradients = self.problem.gradients(points, clients, None)[0]
         return bool((gradients @ gradients.T < 0).any())
 
-    def _draws(self, expectation: bool, noisy: bool, seed: int, effort: int) -> Draws:
+    def _for_means(self, noisy: bool, seed: int, effort: int, affordable: int) -> Draws:
+        """Every outcome if there are few, with only the Gaussian noise sampled; else a sample."""
         problem, protocol = self.problem, self.config.protocol
-        outcomes = count_outcomes(problem, protocol)
-        paths = outcomes ** min(protocol.rounds, 64)
-        fewest = (_FEWEST_BLOCKS if expectation else _PATHS) if noisy else 1
-        limit = _ENUMERATION_WORK if expectation else 8 * _PATHS * self._work
-        if paths == 1 or paths * fewest * self._work <= limit:
-            sampled = max(fewest, _SAMPLING_WORK // (paths * self._work) // 4) * effort
-            return EnumeratedDraws(
-                problem, protocol, seed, sampled if noisy and expectation else fewest
-            )
-        replicates = max(2 * _FEWEST_BLOCKS, _SAMPLING_WORK // self._work) * effort
-        return RandomDraws(problem, protocol, seed, replicates if expectation else _PATHS)
+        paths = count_paths(problem, protocol)
+        blocks = max(FEWEST_DRAWS_TO_REFUTE, affordable // paths) if noisy else 1
+        if paths == 1 or paths * blocks * self._work <= _ENUMERATION_WORK:
+            return EnumeratedDraws(problem, protocol, seed, blocks * effort if noisy else 1)
+        replicates = max(FEWEST_DRAWS_TO_REFUTE, affordable)
+        return RandomDraws(problem, protocol, seed, replicates * effort)
+
+    def _for_paths(self, noisy: bool, seed: int) -> Draws:
+        problem, protocol = self.problem, self.config.protocol
+        if not noisy and count_paths(problem, protocol) <= 8 * _PATHS:
+            return EnumeratedDraws(problem, protocol, seed, 1)
+        return RandomDraws(problem, protocol, seed, _PATHS)
 
 
 class _Values(Mapping[str, Array]):

@@ -53,7 +53,8 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
         verdict, reason = "inconclusive", "a suspected violation is too small to confirm"
     elif search.examiner.has_trivial:
         vacuity = Search(says_nothing(claim), seed)
-        vacuity.run(budget)
+        # An informative bound beats the trivial one over whole regions, which take less finding.
+        vacuity.run(budget._replace(climb=budget.climb[:1]))
         if vacuity.violation is None and _unresolved(vacuity):
             verdict, reason = "inconclusive", "it holds, but may never beat its trivial bound"
         elif vacuity.violation is None and len(vacuity.trials) >= FEWEST_INSTANCES:

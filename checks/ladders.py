@@ -41,7 +41,7 @@ LADDERS = {
     "noise": _ladder([0.0, *_powers(-5, 5)], 0.0),
     "gradient_noise": _ladder([0.0, *_powers(-5, 3)], 0.0),  # over the largest weight
     "share": _ladder([0.0, 0.25, 0.5, 0.75, 1.0], 1.0),  # P/N
-    "rounds": _ladder([1, 2, 3, 4, 8], 1),
+    "rounds": _ladder([1, 2, 4], 1),
     "clients": _ladder([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64], 1),
     "kinds": _ladder(range(1, KINDS + 1), 1),  # distinct clients, dealt in turn
     "dimension": _ladder(range(1, DIMENSIONS + 1), 1),

@@ -12,12 +12,13 @@ from fedbound.sim.draws import Cohort, Draws
 from fedbound.sim.problem import Problem
 
 
-def count_outcomes(problem: Problem, protocol: Protocol) -> int:
-    """The cohorts times the gradient signs of one round."""
+def count_paths(problem: Problem, protocol: Protocol) -> int:
+    """The sequences of cohorts and gradient signs in a run, counted up to 2**64."""
     clients, size = problem.clients, protocol.cohort_size
     fixed = protocol.sampling == "fixed" or size == clients
-    cohorts = math.comb(clients, size) if fixed else 2**clients
-    return cohorts << (clients * protocol.gradients_per_client * problem.sample_width)
+    cohorts = math.comb(clients, min(size, clients - size, 64)) if fixed else 2 ** min(clients, 64)
+    signs = clients * protocol.gradients_per_client * problem.sample_width
+    return min((cohorts << min(signs, 64)) ** min(protocol.rounds, 64), 2**64)
 
 
 class EnumeratedDraws(Draws):

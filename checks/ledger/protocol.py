@@ -24,9 +24,9 @@ def steps(m: Measurements, s: Setting) -> Comparison:
 
 @claim("protocol-gate", source=_SOURCE, per="client", assumes=[theory.GATED])
 def gate(m: Measurements, s: Setting) -> Comparison:
-    """‖u_q‖ ≤ S while the gate is shut, and S ≤ ‖u_q‖ while it is open"""
-    is_open = m.gate == 1
-    return at_most(np.where(is_open, s.S, m.offset_norm), np.where(is_open, m.offset_norm, s.S))
+    """The gate is open exactly when ‖u_q‖ > S"""
+    beyond = m.offset_norm - s.S
+    return equal(m.gate * beyond, np.maximum(0, beyond))
 
 
 @claim("protocol-length", source=_SOURCE, per="client")
