@@ -46,6 +46,7 @@ class Reading:
     margin: float  # half-width of the 99.9% interval for lhs − rhs; 0 if exact
     cases: int  # cells if exact, else draws
     score: float  # (lhs − rhs) over the size of both, at the interval's safe end; in [−1, 1]
+    surprise: float  # the largest (lhs − rhs) over its margin, so over 1 if suspect; 0 if exact
     tightness: float | None  # the largest lhs/rhs
     sure_tightness: float | None  # the same, at the interval's lower end
     signed: bool  # some right side is negative, so that a ratio means nothing
@@ -148,6 +149,7 @@ def read(counted: Tally) -> Reading:
         margin=float(margin[worst]),
         cases=draws if sampled else len(lhs),
         score=score,
+        surprise=float((excess / np.where(margin > 0, margin, np.inf)).max()),
         tightness=tightness[0],
         sure_tightness=tightness[1],
         signed=bool((rhs < -rounding - margin).any()),

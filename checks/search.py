@@ -4,6 +4,7 @@ It sees a claim's assumptions and the measured sides, and never its expected ver
 """
 
 import contextlib
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,6 +23,12 @@ from fedbound.sim.config import Config
 # These cap the chances of a false alarm, and the time spent on a barely false claim.
 MOST_CONFIRMATIONS = 200
 _MOST_PERSISTENCE = 4
+_SECOND_LOOKS = 5
+
+# How much each regime multiplies an instance's odds of being varied: (others, random ones).
+# Exact instances are cheaper and show smaller faults, so they come first.
+_EXACT_FIRST = (3.0, 1 / 3)
+_RANDOM_FIRST = (0.5, 3.0)
 
 
 class Budget(NamedTuple):
@@ -69,10 +76,12 @@ class Search:
     def run(self, budget: Budget) -> None:
         with contextlib.suppress(_Broken):
             self._explore(budget.explore)
-            self._spread(budget.spread)
-            # An equality has no slack to climb toward.
+            self._spread(budget.spread, _EXACT_FIRST)
             if any(not trial.reading.equality for trial in self.trials):
-                self._spread(self._climb_all(budget))
+                self._spread(self._climb_all(budget), _EXACT_FIRST)
+            else:  # an equality has no slack to climb toward
+                self._spread(budget.spread // 2, _RANDOM_FIRST)
+            self._look_again()
 
     def shrink(self) -> Trial:
         """The violation, with each knob as near its plainest as still breaks the claim."""
@@ -113,18 +122,21 @@ class Search:
 
         explore()
 
-    def _spread(self, steps: int) -> None:
-        """Vary the instances that combine the most regimes, where cases interact.
-
-        Randomness counts against a parent: exact instances are cheaper and show smaller faults.
-        """
+    def _spread(self, steps: int, favour: tuple[float, float]) -> None:
+        """Vary the instances that combine the most regimes, where cases interact."""
         for _ in range(steps if self._elite else 0):
-            parents = list(self._elite.values())
-            weights = np.array(
-                [3.0 ** (len(p.regimes) - 2 * len(p.regimes & RANDOM.keys())) for p in parents]
-            )
-            parent = parents[self._rng.choice(len(parents), p=weights / weights.sum())]
+            sets = list(self._elite)
+            odds = np.array([math.prod(favour[r in RANDOM] for r in regimes) for regimes in sets])
+            parent = self._elite[sets[self._rng.choice(len(sets), p=odds / odds.sum())]]
             self._visit(self._space.redrawn(parent.position, self._rng))
+
+    def _look_again(self) -> None:
+        """Give more draws to the sampled instances that came nearest to suspicion."""
+        sampled = [trial for trial in self.trials if 0.5 < trial.reading.surprise <= 1]
+        for trial in sorted(sampled, key=lambda t: -t.reading.surprise)[:_SECOND_LOOKS]:
+            reading = self._confirmed(Experiment(trial.config), trial.reading)
+            self._tried[trial.config.seed] = replace(trial, reading=reading)
+            self._visit(trial.position)
 
     def _climb_all(self, budget: Budget) -> int:
         """Climb in every regime, then on with the nearest. Returns the steps left unused."""
@@ -184,17 +196,20 @@ class Search:
     def _examine(self, position: Position, experiment: Experiment) -> Trial | None:
         try:
             reading, evidence = self.examiner.look(experiment)
-            if (
-                reading.outcome == "suspect"
-                and self.examiner.confirmations < MOST_CONFIRMATIONS - 1
-            ):
-                before = self.examiner.confirmations
-                persist = self.violation is None and self._persisted < _MOST_PERSISTENCE
-                reading = self.examiner.confirm(experiment, persist)
-                self._persisted += self.examiner.confirmations - before - 1
+            if reading.outcome == "suspect":
+                reading = self._confirmed(experiment, reading)
         except OutOfScope as reason:
             self.rejection = str(reason)
             return None
         if reading.outcome == "too few draws":
             return None
         return Trial(position, experiment.config, reading, regimes_of(experiment, evidence))
+
+    def _confirmed(self, experiment: Experiment, first: Reading) -> Reading:
+        before = self.examiner.confirmations
+        if before >= MOST_CONFIRMATIONS - 1:
+            return first
+        persist = self.violation is None and self._persisted < _MOST_PERSISTENCE
+        reading = self.examiner.confirm(experiment, persist)
+        self._persisted += self.examiner.confirmations - before - 1
+        return reading

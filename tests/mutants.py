@@ -1,0 +1,189 @@
+"""Who checks the checker: plant one fault at a time, and show which claim catches it.
+
+Run `tox -e mutants`, or `python tests/mutants.py [SEED]`. A fault is an edit to the source of one
+function, applied in memory. It is caught when a claim that should hold is refuted.
+"""
+
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import joblib
+
+from fedbound import theory
+from fedbound.checks.falsify import falsify
+from fedbound.checks.ledger import LEDGER
+from fedbound.checks.search import PROFILES
+from fedbound.sim import engines, mechanism
+from fedbound.sim.draws import RandomDraws
+from fedbound.sim.protocol import Federated
+from fedbound.theory import descent, update_error
+
+
+class Fault(NamedTuple):
+    function: Callable
+    old: str
+    new: str
+    try_first: str  # saves time only: if this claim misses the fault, every other is tried
+
+
+def scaled(function, term, factor, try_first):
+    return Fault(function, f"{term}=", f"{term}={factor} * ", try_first)
+
+
+def halved(function, try_first):
+    return Fault(function, "return ", "return 0.5 * ", try_first)
+
+
+CLIP = "clipped = mechanism.clip(masked, self.protocol.clip_norm)"
+PER_TENSOR = (
+    CLIP
+    + """
+    parts = masked.split([math.prod(s) for s in self.problem.tensors.values()], -1)
+    parts = [mechanism.clip(part, self.protocol.clip_norm).update for part in parts]
+    clipped = clipped._replace(update=torch.cat(parts, -1))"""
+)
+CLIP_FIRST = """clipped = mechanism.clip(raw, self.protocol.clip_norm)
+    if mask is not None:
+        clipped = clipped._replace(update=mask * clipped.update, norm_before=mechanism.norm(masked))"""
+SCALE = "scale = self.protocol.noise_multiplier"
+LOTS = ".random((self.replicates, clients))"
+GATE = "gate = norm(u) > protocol.clip_norm"
+SHARES = "return shares.sum(1),"
+
+FAULTS = {
+    "noise 10% low": Fault(Federated._noise, SCALE, SCALE + " * 0.9", "eq14"),
+    "server noise 10% low": Fault(
+        mechanism.server_noise, "* scale", "* scale * 0.9", "protocol-noise"
+    ),
+    "noise twice": Fault(
+        Federated._noise,
+        SHARES,
+        "return shares.sum(1) + scale * self.draws.noise(t + 100, 1)[:, 0],",
+        "protocol-noise",
+    ),
+    "all clients share one noise": Fault(
+        mechanism.client_noise, "return standard", "return standard[:, :1]", "protocol-noise"
+    ),
+    "no noise for an empty cohort": Fault(
+        mechanism.client_noise, " | (first & (members == 0))", "", "protocol-noise"
+    ),
+    "noise left out of the step": Fault(
+        Federated.round, "aggregate + noise", "aggregate", "protocol-step"
+    ),
+    "per-tensor clip": Fault(Federated.updates, CLIP, PER_TENSOR, "eq14"),
+    "no clip": Fault(mechanism.clip, ".clamp(min=1)", ".clamp(1, 1)", "eq14"),
+    "clip before mask": Fault(Federated.updates, CLIP, CLIP_FIRST, "protocol-clip"),
+    "biased sampler": Fault(
+        RandomDraws.cohort, LOTS, LOTS + " ** (1 + np.arange(clients) % 2 / 2)", "eq19"
+    ),
+    "Poisson rate 10% high": Fault(
+        RandomDraws.cohort, "< size / clients", "< 1.1 * size / clients", "protocol-cohort"
+    ),
+    "realised divisor": Fault(
+        Federated.round,
+        "mechanism.average(total, protocol.cohort_size)",
+        "total / cohort.present.sum(1, keepdim=True).clamp(min=1)",
+        "eq19",
+    ),
+    "server step size ignored": Fault(
+        Federated.round, "protocol.server_lr * ", "", "protocol-step"
+    ),
+    "the pull's sign": Fault(
+        engines.train_batched, "g + protocol.blur", "g - protocol.blur", "eq15"
+    ),
+    "gate stuck open": Fault(engines.train_batched, GATE, "gate = norm(u) >= 0", "protocol-gate"),
+    "gate stuck shut": Fault(engines.train_batched, GATE, "gate = norm(u) < 0", "protocol-gate"),
+    "Q − 1 steps": Fault(
+        engines.train_batched,
+        "range(protocol.local_steps)",
+        "range(max(1, protocol.local_steps - 1))",
+        "protocol-steps",
+    ),
+    "mask keeps all ties": Fault(
+        mechanism.top_mask, "above | (tied & ", "above | (tied | ", "protocol-mask"
+    ),
+    "mask keeps the smallest": Fault(
+        Federated.updates, "score.abs()", "-score.abs()", "theorem2-bias"
+    ),
+    "Eq. 14: noise 2% high": scaled(theory.eq14, "noise", 1.02, "eq14"),
+    "Eq. 14: clipping dropped": scaled(theory.eq14, "clipping", 0, "eq14"),
+    "Eq. 15: anchor dropped": scaled(theory.eq15, "anchor", 0, "eq15"),
+    "Eq. 16 repaired: gates ignored": Fault(
+        theory.lemma2_repaired, " * gate for", " for", "eq16-repaired"
+    ),
+    "Eq. 17: last term dropped": Fault(theory.eq17, "range(s.Q)", "range(s.Q - 1)", "eq17"),
+    "Eq. 18: second order halved": scaled(theory.eq18, "second_order", 0.5, "eq18"),
+    "Eq. 18: noise halved": halved(descent.noise_cost, "eq18"),
+    "Eq. 19: first term dropped": scaled(theory.eq19, "uneven_clipping", 0, "eq19"),
+    "Eq. 21 repaired: covariance halved": scaled(
+        theory.eq21_repaired, "covariance", 0.5, "eq21-repaired"
+    ),
+    "Eq. 24 repaired: halved": halved(theory.eq24_repaired, "eq24-repaired"),
+    **{
+        f"one round: {term} halved": scaled(theory.round_repaired, term, 0.5, "theorem2-round")
+        for term in ("bias", "sampling", "privacy_noise")
+    },
+    "theorem: optimisation halved": scaled(
+        theory.theorem2_repaired, "optimisation", 0.5, "theorem2-repaired"
+    ),
+    **{
+        f"theorem: {term} dropped": scaled(theory.theorem2_repaired, term, 0, "theorem2-repaired")
+        for term in ("bias", "sampling", "privacy_noise")
+    },
+    **{
+        f"bias bound: {term} halved": scaled(theory.bias_bound, term, 0.5, "theorem2-bias")
+        for term in ("clip_and_mask", "blur", "drift")
+    },
+    "variance bound: halved": halved(theory.variance_bound, "theorem2-variance"),
+    "update length: halved": halved(update_error.update_length, "protocol-length"),
+    "distortion: mask term dropped": scaled(
+        update_error.distortion, "mask", 0, "protocol-distortion"
+    ),
+}
+
+
+@contextmanager
+def planted(fault):
+    function = fault.function
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(fault.old) == 1, f"{fault.old!r} is not once in {function.__qualname__}"
+    edited = {}
+    exec(source.replace(fault.old, fault.new), function.__globals__, edited)
+    original, function.__code__ = function.__code__, edited[function.__name__].__code__
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+def catcher(name, seed=0):
+    """The result of the first claim that should hold and is refuted, or None."""
+    fault = FAULTS[name]
+    true_claims = [claim for claim in LEDGER if claim.expected != "refuted"]
+    with planted(fault):
+        for claim in sorted(true_claims, key=lambda claim: claim.id != fault.try_first):
+            result = falsify(claim, seed, PROFILES["quick"])
+            if result.verdict == "refuted":
+                return result
+    return None
+
+
+def main(seed):
+    jobs = (joblib.delayed(catcher)(name, seed) for name in FAULTS)
+    survivors = 0
+    for name, result in zip(FAULTS, joblib.Parallel(-1, return_as="generator")(jobs), strict=True):
+        survivors += result is None
+        outcome = f"{result.id}, after {result.instances} instances" if result else "SURVIVED"
+        print(f"{name:38} {outcome}", flush=True)
+    print(f"{len(FAULTS) - survivors} of {len(FAULTS)} faults caught")
+    return 1 if survivors else 0
+
+
+if __name__ == "__main__":
+    import mutants  # by name, so that the workers edit their own functions and not copies
+
+    sys.exit(mutants.main(int(sys.argv[1]) if sys.argv[1:] else 0))
