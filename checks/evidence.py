@@ -29,8 +29,9 @@ class Evidence:
     measured_rounds: NDArray[np.bool_]  # [round]: where more than Detail.BASIC was measured
     weights: Array  # [replicate]
     blocks: int
-    enumerated: bool  # a block holds every cohort and minibatch, and slot i is client i
-    precision: float  # the machine epsilon of training
+    enumerated: bool  # a block holds every cohort and minibatch
+    dtype: str  # of training
+    clients: NDArray[np.int64] | None = None  # [replicate, round, slot], for a stored run
 
 
 class NotMeasured(Exception):

@@ -8,9 +8,10 @@ from fedbound.checks import rates
 from fedbound.checks.claim import Claim
 from fedbound.checks.evidence import Evidence, NotMeasured
 from fedbound.checks.experiment import Experiment
-from fedbound.checks.judge import Reading, Tally, merge, read, tally
+from fedbound.checks.judge import Reading, read
 from fedbound.checks.rounding import SHAKES
 from fedbound.checks.sides import OutOfScope, evaluate
+from fedbound.checks.tally import Tally, merge, tally
 from fedbound.sim.quantities import NOISY, QUANTITIES, Detail
 
 # A confirmation takes 16 times the first look's draws, then if need be 16 such batches.

@@ -68,7 +68,7 @@ class Experiment:
             weights=listed.weights if listed else np.ones(draws.replicates),
             blocks=listed.blocks if listed else draws.replicates,
             enumerated=listed is not None,
-            precision=torch.finfo(self.problem.start.dtype).eps,
+            dtype=self.config.dtype,
         )
 
     def opposed(self) -> bool:

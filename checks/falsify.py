@@ -9,12 +9,12 @@ import torch
 
 from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.counterexample import counterexample_text
-from fedbound.checks.judge import says_nothing
 from fedbound.checks.regimes import REGIMES
 from fedbound.checks.results import Result
 from fedbound.checks.search import MOST_CONFIRMATIONS, Budget, Search, Trial
 from fedbound.checks.sides import ClaimError
 from fedbound.checks.statistics import REFUTATION_LEVEL
+from fedbound.checks.vacuity import says_nothing
 
 FEWEST_INSTANCES = 50
 

@@ -11,8 +11,9 @@ from dataclasses import replace
 from fedbound.checks.claim import Claim
 from fedbound.checks.evidence import Evidence
 from fedbound.checks.experiment import Experiment
-from fedbound.checks.judge import Reading, read, tally
+from fedbound.checks.judge import Reading, read
 from fedbound.checks.sides import OutOfScope, evaluate
+from fedbound.checks.tally import tally
 from fedbound.sim.config import Config
 from fedbound.sim.quantities import Detail
 

@@ -13,14 +13,16 @@ import numpy as np
 
 from fedbound.checks.evidence import Array, Evidence
 
-SHAKES = 8
-_EXACT = frozenset({"cohort_size", "discarded_count", "discarded", "gate"})
+SHAKES = 6  # pairs of opposite ones
+_EXACT = frozenset({"cohort_size", "clip_fraction", "discarded_count", "discarded", "gate"})
+# Below these a value has lost digits to underflow; in float64 its square has, inside a norm.
+_UNDERFLOW = {"float32": 1e-37, "float64": 1e-150}
 _POOL = 2**16 + 1
 
 
 def relative_error(evidence: Evidence) -> float:
     """256 units in the last place of float64 or 16 of float32, and more over many local steps."""
-    unit = max(256 * float(np.finfo(np.float64).eps), 16 * evidence.precision)
+    unit = max(256 * float(np.finfo(np.float64).eps), 16 * float(np.finfo(evidence.dtype).eps))
     return unit * max(1, evidence.setting.Q / 16)
 
 
@@ -116,13 +118,25 @@ class Shaker:
         self._radii: dict[str, Array] = {}
         self._used = 0
 
-    def shaken(self, name: str) -> Array:
-        value = self._evidence.values[name]
-        if name in _EXACT:
-            return value
+    def pair(self) -> tuple[Callable[[str], Array], Callable[[str], Array]]:
+        """Two look-ups with opposite errors, so that a value on a threshold falls on both sides."""
+        values, error = self._evidence.values, cache(self._error)
+        return lambda name: values[name] + error(name), lambda name: values[name] - error(name)
+
+    def _error(self, name: str) -> Array:
         if name not in self._radii:
-            size = np.abs(value) + (_CANCELLING[name](self._sizes) if name in _CANCELLING else 0)
-            self._radii[name] = relative_error(self._evidence) * size
-        first, self._used = self._used % _POOL, self._used + value.size
-        noise = _normal_pool().take(np.arange(first, first + value.size), mode="wrap")
-        return value + self._radii[name] * noise.reshape(value.shape)
+            self._radii[name] = self._radius(name)
+        radius = self._radii[name]
+        first, self._used = self._used % _POOL, self._used + radius.size
+        noise = _normal_pool().take(np.arange(first, first + radius.size), mode="wrap")
+        return radius * noise.reshape(radius.shape)
+
+    def _radius(self, name: str) -> Array:
+        values, s, error = self._evidence.values, self._evidence.setting, self._sizes.error
+        if name in _EXACT or (name in ("beta", "kept_share") and s.kappa == 1):
+            return np.zeros((1, 1, 1, 1))
+        size = np.abs(values[name]) + (_CANCELLING[name](self._sizes) if name in _CANCELLING else 0)
+        radius = error * size + np.where(size > 0, _UNDERFLOW[self._evidence.dtype], 0)
+        if name in ("alpha", "clip_gap"):  # exactly 1 and 0 for an update that is clearly short
+            return np.where(values["masked_norm"] < s.S * (1 - error), 0, radius)
+        return radius

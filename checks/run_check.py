@@ -8,14 +8,18 @@ import numpy as np
 from fedbound.checks import statistics
 from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.evidence import Evidence, NotMeasured
-from fedbound.checks.judge import Reading, read, says_nothing, tally
+from fedbound.checks.judge import Reading, read
 from fedbound.checks.results import Result, Verdicts
-from fedbound.checks.sides import ClaimError, OutOfScope, evaluate, rests_on
+from fedbound.checks.sides import ClaimError, OutOfScope, Sides, evaluate, rests_on
 from fedbound.checks.stored import stored_evidence, with_estimates
+from fedbound.checks.tally import narrower_tallies, tally
+from fedbound.checks.vacuity import says_nothing
 from fedbound.sim.folder import RunFolder
 from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
 from fedbound.theory.setting import Setting
 
+# A claim holds on a run only if its interval rules out a violation of this share of the sides.
+_MOST_DOUBT = 0.25
 _DOUBTS = {
     "too few draws": f"an expectation takes {statistics.FEWEST_DRAWS} rounds or replicates",
     "suspect": "it looks violated, but more rounds or replicates are needed to be sure",
@@ -66,7 +70,7 @@ def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
     sides = evaluate(claim, evidence)
     if claim.hides_constant:
         return Result.of(claim, "inconclusive", reason="no single run can break an O(·) bound")
-    reading = read(tally(claim, evidence, sides))
+    reading = _read(claim, evidence, sides)
     estimated = evidence.setting != proven and (
         claim.unmet(proven) is not None or rests_on(claim, evidence, proven)
     )
@@ -78,6 +82,8 @@ def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
         verdict, reason = "inconclusive", "violated, but the true constants may be larger"
     elif reading.outcome == "broken":
         verdict = "refuted"
+    elif reading.doubt > _MOST_DOUBT:
+        verdict, reason = "inconclusive", "the interval is too wide; use more rounds or replicates"
     elif sides.has_trivial and _vacuous(claim, evidence):
         verdict, reason = "vacuous", "never below its trivial bound"
     return Result.of(
@@ -91,8 +97,20 @@ def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
     )
 
 
+def _read(claim: Claim, evidence: Evidence, sides: Sides) -> Reading:
+    """The whole run's reading, unless one round or one client plainly breaks the claim."""
+    whole = tally(claim, evidence, sides)
+    readings = [read(whole)]
+    if whole.method == "sampled" and claim.per != "run":
+        # These cells have few, skewed draws, for which Student's interval is too quick to suspect.
+        parts = map(read, narrower_tallies(whole, evidence, sides))
+        readings += [part for part in parts if part.outcome == "broken" or part.surprise > 10]
+    return max(readings, key=lambda r: (r.outcome == "broken", r.outcome == "suspect"))
+
+
 def _vacuous(claim: Claim, evidence: Evidence) -> bool:
-    derived = says_nothing(claim)
+    # A bound on each round says something if it beats the trivial one in any of them.
+    derived = replace(says_nothing(claim), expectation=claim.expectation and claim.per == "run")
     try:
         return read(tally(derived, evidence, evaluate(derived, evidence))).outcome == "kept"
     except OutOfScope:  # the trivial bound needs a constant that this problem lacks

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,8 +57,12 @@ def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
         size = np.abs(comparison.lhs) + sum(np.abs(term) for term in comparison.rhs.values())
         shaker, moved = Shaker(evidence), np.zeros(())
         for _ in range(shakes):
-            shaken = _gap(_call(claim, evidence, cache(shaker.shaken)))
-            moved = np.fmax(moved, np.abs(shaken - gap))
+            for look_up_shaken in shaker.pair():
+                shaken = _call(claim, evidence, look_up_shaken)
+                moved = np.fmax(moved, np.abs(_gap(shaken) - gap))
+                cases = cases & shaken.where  # a case that rounding lets in is no case
+    if not cases.any():
+        raise OutOfScope("no client or round met its condition")
     return Sides(
         cases=cases,
         lhs=comparison.lhs,
@@ -73,13 +76,14 @@ def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
 
 
 def rests_on(claim: Claim, evidence: Evidence, other: Setting) -> bool:
-    """Whether the claim's sides would differ under other constants."""
+    """Whether the claim's sides, or its cases, would differ under other constants."""
     with np.errstate(all="ignore"):
         one, another = (
-            _gap(_call(claim, e, lambda name: evidence.values[name].copy()))
+            _call(claim, e, lambda name: evidence.values[name].copy())
             for e in (evidence, replace(evidence, setting=other))
         )
-    return not np.array_equal(one, another, equal_nan=True)
+        same_sides = np.array_equal(_gap(one), _gap(another), equal_nan=True)
+    return not (same_sides and np.array_equal(one.where, another.where))
 
 
 def _gap(comparison: Comparison) -> Array:
@@ -131,8 +135,6 @@ def _cases(
         if claim.per == "run":
             raise NotMeasured(costly[0])
         cases = cases & evidence.measured_rounds[:, None, None]
-    if not cases.any():
-        raise OutOfScope("no client or round met its condition")
     return cases
 
 

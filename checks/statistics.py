@@ -26,7 +26,7 @@ def student_margin(samples: Array) -> Array:
     return quantile * samples.std(0, ddof=1) / math.sqrt(draws)
 
 
-def bernstein_margin(samples: Array, swing: float = 0) -> Array:
+def bernstein_margin(samples: Array, swing: float | Array = 0) -> Array:
     """Half-widths of empirical Bernstein intervals (Maurer and Pontil), at REFUTATION_LEVEL.
 
     Student's interval is far too narrow at such a level for skewed draws like squared noise.
@@ -39,3 +39,20 @@ def bernstein_margin(samples: Array, swing: float = 0) -> Array:
     span = np.maximum(np.ptp(samples, axis=0), swing)
     spread = np.sqrt(2 * samples.var(0, ddof=1) * log_odds / draws)
     return spread + 7 * span * log_odds / (3 * (draws - 1))
+
+
+def margins(lhs: Array, rhs: Array, swing: float) -> tuple[Array, Array]:
+    """The narrow and the wide half-widths for the mean of lhs − rhs, from [draws, cells].
+
+    Draws that hardly vary say nothing about their range: what varies may not have happened yet.
+    Unless `swing` says how large that could be, it is taken to be as large as the sides, or to be
+    any size if a side was always 0, like the indicator of a rare event.
+    """
+    differences = lhs - rhs
+    size = np.abs(lhs).max(0) + np.abs(rhs).max(0)
+    flat = np.ptp(differences, axis=0) < 1e-4 * size
+    unseen = swing or np.where(lhs.any(0) & rhs.any(0), size, np.inf)
+    missed = -math.log(SUSPICION_LEVEL) / len(lhs)  # the chance of an outcome not yet seen
+    differs = np.abs(differences.mean(0)) > 1e-12 * size
+    narrow = student_margin(differences) + np.where(flat & differs, unseen, 0) * missed
+    return narrow, bernstein_margin(differences, np.where(flat, unseen, swing))

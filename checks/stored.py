@@ -25,6 +25,8 @@ def stored_evidence(run: RunFolder) -> Evidence:
     try:
         present = np.zeros((config.replicates, rounds, width, 1), dtype=bool)
         present[slots["replicate"], slots["round"], slots["slot"]] = True
+        clients = np.zeros(present.shape[:3], dtype=np.int64)
+        clients[slots["replicate"], slots["round"], slots["slot"]] = slots["client"]
         for table, axes in TABLES.items():
             rows = run.tables[table]
             rows = rows.merge(slots) if "client" in axes else rows
@@ -46,7 +48,8 @@ def stored_evidence(run: RunFolder) -> Evidence:
         weights=np.ones(config.replicates),
         blocks=config.replicates,
         enumerated=setting.P == setting.N and _exact_gradients(run),
-        precision=float(np.finfo(config.dtype).eps),
+        dtype=config.dtype,
+        clients=clients,
     )
 
 

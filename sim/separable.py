@@ -100,17 +100,22 @@ class Separable(Problem):
         return floor if math.isfinite(floor) else None
 
     def _coordinate_floor(self, w: _Array, c: _Array) -> float:
-        total = math.fsum(w)
+        """Rounded down: a floor one unit too high would refute true bounds at the optimum."""
+        total, size = math.fsum(w), np.abs(w)
+        error = 4 * (len(w) + 8) * float(np.finfo(np.float64).eps)
         if self.shape == "cosine":
-            return total - float(np.abs(w @ np.exp(1j * c)))
-        if total < 0:
-            return -math.inf
-        if self.shape == "huber":
+            floor = total - float(np.abs(w @ np.exp(1j * c))) - error * size.sum()
+        elif total < 0:
+            floor = -math.inf
+        elif self.shape == "huber":
             # φ is 1-Lipschitz, so moving every centre to their mean changes the sum by this much.
-            return 0.0 if (w >= 0).all() else -float(np.abs(w) @ np.abs(c - c.mean()))
-        if total == 0:
-            return -math.inf if math.fsum(w * c) else float(w @ c**2) / 2
-        return float(w @ (c - w @ c / total) ** 2) / 2
+            floor = -(1 + error) * (size @ np.abs(c - c.mean()))
+        elif total == 0:
+            floor = -math.inf if math.fsum(w * c) else (w - error * size) @ c**2 / 2
+        else:
+            missed_by = error * (size @ np.abs(c)) / total
+            floor = (w - error * size) @ (c - w @ c / total) ** 2 / 2 - total * missed_by**2
+        return max(float(floor), 0.0 if (w >= 0).all() else -math.inf)
 
 
 def _weights_and_centers(spec: Objective, seed: int) -> tuple[_Array, _Array]:

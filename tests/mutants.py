@@ -48,7 +48,8 @@ PER_TENSOR = (
 )
 CLIP_FIRST = """clipped = mechanism.clip(raw, self.protocol.clip_norm)
     if mask is not None:
-        clipped = clipped._replace(update=mask * clipped.update, norm_before=mechanism.norm(masked))"""
+        before = mechanism.norm(masked)
+        clipped = clipped._replace(update=mask * clipped.update, norm_before=before)"""
 SCALE = "scale = self.protocol.noise_multiplier"
 LOTS = ".random((self.replicates, clients))"
 GATE = "gate = norm(u) > protocol.clip_norm"

@@ -60,7 +60,8 @@ class Mechanism:
     def _epsilons(self, marks: list[int], delta: float) -> tuple[str, NDArray[np.float64]]:
         if self.cohort_size == self.clients:
             exact = [dp.get_epsilon_gaussian(self._sigma / sqrt(t), delta) for t in marks]
-            return "exact Gaussian", np.array(exact, dtype=np.float64)
+            # The root finder can stop on either side of the root.
+            return "exact Gaussian", np.array([e and e * (1 + 1e-9) + 2e-12 for e in exact], float)
         renyi = self._by_renyi(marks, delta)
         if self.sampling == "poisson" and delta >= _SMALLEST_PLD_DELTA:
             grid = self._grid(renyi[-1], marks[-1])

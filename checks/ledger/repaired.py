@@ -41,7 +41,8 @@ def theorem2_repaired(m: Measurements, s: Setting) -> Comparison:
     bound = theory.theorem2_repaired(
         s, first_loss=m.loss[:, :1], bias_sq=m.bias_sq, variance=m.variance
     )
-    return at_most(m.grad_norm**2, bound, trivial=s.G**2)
+    swing = m.grad_norm**2 + _rare_client(m, s) / s.c
+    return at_most(m.grad_norm**2, bound, trivial=s.G**2, swing=swing)
 
 
 @claim("theorem2-bias", source=_SOURCE, expectation=True, assumes=[theory.SMOOTH, *_FROM_CONSTANTS])
