@@ -35,12 +35,19 @@ def kept_entries(entries: int, sparsity: float) -> int:
 
 
 def top_mask(scores: Tensor, sizes: Sequence[int], sparsity: float) -> Tensor:
-    """LUS: in each tensor, exactly `kept_entries` of highest score. A tie goes to the first."""
+    """LUS: in each tensor, exactly `kept_entries` of highest score. A tie goes to the first.
+
+    Scores that differ only by rounding are tied. Symmetry makes many scores equal, as for the
+    classes that a client lacks, and the choice among them should not depend on the engine.
+    """
+    rounding = 32 * torch.finfo(scores.dtype).eps
     masks = []
     for part in scores.nan_to_num(nan=0.0).split(list(sizes), dim=-1):
         keep = kept_entries(part.shape[-1], sparsity)
         cut = part.topk(keep, sorted=False).values.amin(-1, keepdim=True)
-        above, tied = part > cut, part == cut
+        band = rounding * cut.abs()
+        above = part > cut + band
+        tied = (part >= cut - band) & ~above
         masks.append(above | (tied & (tied.cumsum(-1) <= keep - above.sum(-1, keepdim=True))))
     return torch.cat(masks, dim=-1)
 

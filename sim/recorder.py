@@ -73,9 +73,10 @@ def record_run(
                 accuracy = run.problem.accuracy(record.next_x)
                 if accuracy is not None:
                     rows["rounds"]["test_accuracy"] = accuracy.cpu().numpy()
+            # First, so that an interruption cannot leave a round stored but not accounted.
+            summary.rounds_done, summary.epsilon = t + 1, _finite(epsilons[t])
             tables.add(rows)
             board.log(t, rows["rounds"], rows["clients"])
-            summary.rounds_done, summary.epsilon = t + 1, _finite(epsilons[t])
             if not record.next_x.isfinite().all():
                 summary.status = "diverged"
                 raise InputError(

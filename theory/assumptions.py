@@ -37,8 +37,8 @@ class StepLimit:
             return None
         name = self.symbol.replace("eta", "η")
         return (
-            f"needs {self.statement}: {name} is {getattr(s, self.symbol):.4g} "
-            f"and the limit {self.limit(s):.4g}"
+            f"needs {self.statement}: {name} is {float(getattr(s, self.symbol)):.4g} "
+            f"and the limit {float(self.limit(s)):.4g}"
         )
 
 

@@ -4,13 +4,20 @@ The names in `__all__`, here and in `fedbound.theory`, are the supported interfa
 module is internal.
 """
 
+from types import MappingProxyType
+
 from fedbound import theory
 from fedbound._api import assert_claim, check, replay, report, run, verify
+from fedbound.checks import ledger
 from fedbound.checks.claim import Claim, at_most, claim, equal
 from fedbound.checks.results import Result, Verdicts
 from fedbound.sim.errors import InputError
 
+# The built-in claims by id, in the order of the proof.
+LEDGER = MappingProxyType({declared.id: declared for declared in ledger.LEDGER})
+
 __all__ = [
+    "LEDGER",
     "Claim",
     "InputError",
     "Result",

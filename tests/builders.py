@@ -1,0 +1,59 @@
+"""Small configs and runs for the tests."""
+
+from pathlib import Path
+
+import torch
+
+import fedbound
+from fedbound.sim.config import Config, Objective
+from fedbound.sim.config_file import parse_config
+from fedbound.sim.quantities import Detail
+from fedbound.sim.simulation import prepare, simulate
+
+ROOT = Path(__file__).parent.parent
+DIGITS = ROOT / "examples" / "digits.toml"
+CLAIMS = fedbound.LEDGER
+EVERYTHING = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION | Detail.PATH
+
+
+def _tables(top, protocol, keys):
+    for key, value in keys.items():
+        if key in Config.model_fields:
+            top[key] = value
+        elif key in Objective.model_fields and "objective" in top:
+            top["objective"][key] = value
+        else:
+            protocol[key] = value
+    return {"dtype": "float64", "device": "cpu", **top, "protocol": protocol}
+
+
+def separable(weights=((1,),), **keys):
+    """A config's tables: Huber clients, all taking one exact step without noise, unless changed."""
+    protocol = {"rounds": 1, "cohort_size": len(weights), "sampling": "fixed"}
+    protocol |= {"local_lr": 1, "clip_norm": 1, "noise_multiplier": 0}
+    objective = {"shape": "huber", "weights": [list(row) for row in weights]}
+    return _tables({"objective": objective}, protocol, keys)
+
+
+def digits(clients=6, partition="iid", **keys):
+    protocol = {"rounds": 2, "cohort_size": 3, "local_steps": 2, "batch_size": 4}
+    protocol |= {"local_lr": 0.05, "clip_norm": 0.1, "noise_multiplier": 1}
+    data = {"source": "digits", "clients": clients, "partition": partition}
+    return _tables({"data": data}, protocol, keys)
+
+
+def prepared(tables):
+    return prepare(parse_config(tables))
+
+
+def first_round(tables):
+    run = prepared(tables)
+    return run.round(0, run.start(), keep_path=True)
+
+
+def records(tables, detail=EVERYTHING):
+    return list(simulate(prepared(tables), lambda _: detail))
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)

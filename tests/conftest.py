@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import fedbound
+
+from builders import DIGITS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tensors are small, and two threads crawl on a busy machine
+
+
+@pytest.fixture(scope="session")
+def digits_run(tmp_path_factory):
+    """The documented config's run folder. Tests that change it work on a copy."""
+    return fedbound.run(DIGITS, tmp_path_factory.mktemp("runs") / "digits")

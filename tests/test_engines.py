@@ -1,0 +1,158 @@
+"""The batched engine against the reference, and both against a plain NumPy round."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedbound.sim.config_file import parse_config
+from fedbound.sim.quantities import Detail
+from fedbound.sim.simulation import prepare, simulate
+
+from builders import EVERYTHING, digits, first_round, prepared, records, separable
+
+
+@st.composite
+def options(draw, clients):
+    local_lr = draw(st.sampled_from([0.01, 0.13, 0.4]))
+    return {
+        "seed": draw(st.integers(0, 2**40)),
+        "replicates": draw(st.integers(1, 2)),
+        "rounds": draw(st.integers(1, 3)),
+        "cohort_size": draw(st.integers(1, clients)),
+        "sampling": draw(st.sampled_from(["poisson", "fixed"])),
+        "local_steps": draw(st.integers(1, 4)),
+        "local_lr": local_lr,
+        "server_lr": draw(st.sampled_from([1, 0.3, 2.5])),
+        "clip_norm": draw(st.sampled_from([0.011, 0.17, 9])),
+        "noise_multiplier": draw(st.sampled_from([0, 0.7])),
+        "noise_at": draw(st.sampled_from(["clients", "server"])),
+        "blur": draw(st.sampled_from([0, 0.3, 1])) / local_lr,
+        "blur_gate": draw(st.sampled_from(["outside", "always"])),
+        "sparsity": draw(st.sampled_from([0, 0.3, 0.8])),
+        "sparsity_score": draw(st.sampled_from(["utility", "magnitude"])),
+    }
+
+
+@st.composite
+def objectives(draw):
+    clients, sizes = (
+        draw(st.integers(1, 4)),
+        draw(st.lists(st.integers(1, 3), min_size=1, max_size=2)),
+    )
+    rng, d = np.random.default_rng(draw(st.integers(0, 999))), sum(sizes)
+    return separable(
+        rng.uniform(-1, 2, (clients, d)).tolist(),
+        centers=rng.normal(size=(clients, d)).tolist(),
+        gradient_noise=(rng.normal(size=d) * draw(st.booleans())).tolist(),
+        shape=draw(st.sampled_from(["huber", "cosine", "quadratic"])),
+        tensor_sizes=sizes,
+        **draw(options(clients)),
+    )
+
+
+@st.composite
+def classifiers(draw):
+    return digits(
+        clients=4,
+        partition=draw(st.sampled_from(["iid", "dirichlet"])),
+        model=draw(
+            st.sampled_from([{}, {"kind": "mlp", "hidden": [5]}, {"kind": "mlp", "hidden": [4, 3]}])
+        ),
+        batch_size=draw(st.sampled_from([None, 1, 5])),
+        **draw(options(4)),
+    )
+
+
+def assert_same_runs(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(
+            {"x": a.next_x, **a.measured},
+            {"x": b.next_x, **b.measured},
+            rtol=1e-9,
+            atol=1e-12,
+            check_device=False,
+        )
+
+
+@settings(max_examples=150)
+@given(objectives())
+def test_the_engines_agree_on_objectives(tables):
+    assert_same_runs(records(tables), records(tables | {"engine": "loop"}))
+
+
+@settings(max_examples=60)
+@given(classifiers())
+def test_the_engines_agree_on_classifiers(tables):
+    assert_same_runs(records(tables), records(tables | {"engine": "loop"}))
+
+
+def plain_update(config, client, signs):
+    """Steps 2 to 4 of the protocol, sharing no code with sim/."""
+    o, p = config.objective, config.protocol
+    slope = {"huber": lambda r: np.clip(r, -1, 1), "cosine": np.sin, "quadratic": lambda r: r}
+
+    def gradient(u, q):
+        r = np.array(o.start or 1) + u - o.centers[client]
+        return o.weights[client] * slope[o.shape](r) + signs[q] * np.array(o.gradient_noise)
+
+    u = np.zeros(o.size[1])
+    for q in range(p.local_steps):
+        gate = p.blur_gate == "always" or np.linalg.norm(u) > p.clip_norm
+        u = u - p.local_lr * (gradient(u, q) + p.blur * gate * u)
+    if p.sparsity:
+        scores = abs(u * gradient(u, -1) if p.sparsity_score == "utility" else u)
+        for part in np.split(np.arange(len(u)), np.cumsum(o.tensor_sizes)[:-1]):
+            keep = max(1, int((1 - p.sparsity) * len(part) + 0.5))
+            u[part[np.argsort(-scores[part], kind="stable")[keep:]]] = 0
+    return u * min(1, p.clip_norm / np.linalg.norm(u))
+
+
+@given(objectives())
+def test_a_round_is_the_protocol_as_written(tables):
+    config, round_ = parse_config(tables), first_round(tables)
+    clients, present, samples = round_.cohort
+    total = np.zeros(config.objective.size[1])
+    for slot in np.flatnonzero(present[0]):
+        signs = np.zeros(9) if samples is None else np.where(samples[0, slot, :, 0] < 0.5, -1, 1)
+        total += plain_update(config, clients[0, slot], signs)
+    step = config.protocol.server_lr * (
+        total / config.protocol.cohort_size + round_.noise[0].numpy()
+    )
+    np.testing.assert_allclose(round_.next_x[0], 1 + step, rtol=1e-11, atol=1e-13)
+
+
+def test_a_run_depends_on_its_seed_and_on_nothing_else():
+    state = torch.get_rng_state()
+    plain = records(digits(), Detail.BASIC)[-1].next_x
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(1)
+    assert torch.equal(records(digits(), EVERYTHING)[-1].next_x, plain)
+    assert not torch.equal(records(digits(seed=1))[-1].next_x, plain)
+
+
+FULL = {"blur": 2, "sparsity": 0.5, "replicates": 2}
+ON_ANY_DEVICE = [
+    digits(model={"kind": "mlp"}, **FULL),
+    digits(batch_size=None, noise_at="server", **FULL),
+    separable([[1, 2], [3, 4], [5, 6]], cohort_size=2, gradient_noise=[1, 1], local_lr=0.1, **FULL),
+]
+
+
+@pytest.mark.parametrize("tables", ON_ANY_DEVICE)
+def test_a_measured_round_never_leaves_the_device(tables):
+    """On `meta`, reading a value or mixing in a CPU tensor raises."""
+    run = prepare(parse_config(tables), torch.device("meta"))
+    record = next(simulate(run, lambda _: EVERYTHING))
+    assert {value.device.type for value in (record.next_x, *record.measured.values())} == {"meta"}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("tables", ON_ANY_DEVICE)
+def test_cuda_agrees_with_the_cpu_without_noise_and_adds_the_right_noise(tables):
+    quiet = tables | {"protocol": tables["protocol"] | {"noise_multiplier": 0, "sparsity": 0}}
+    assert_same_runs(records(quiet | {"device": "cuda"}), records(quiet))
+    draws = prepared(tables | {"device": "cuda"}).draws
+    assert draws.noise(0, 10_000).std().item() == pytest.approx(1, abs=0.02)

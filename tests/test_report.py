@@ -1,0 +1,106 @@
+"""The report's numbers and markup."""
+
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+import fedbound
+from fedbound import at_most, claim
+from fedbound.analysis import predictions, wording
+from fedbound.analysis.chain import proof_chain
+from fedbound.checks.results import Result
+from fedbound.checks.stored import stored_evidence
+from fedbound.sim.folder import read_run
+
+from builders import CLAIMS, digits, separable
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.ids, self.text = [], [], set(), ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+        self.ids |= {value for name, value in attributes if name == "id"}
+
+    def handle_data(self, data):
+        self.text += data
+
+    def outside_links(self):
+        return [to for to in self.links if not to.startswith("data:") and to[1:] not in self.ids]
+
+
+def test_the_page_is_self_contained_with_the_verdicts_first(digits_run, tmp_path):
+    page = Page(fedbound.report(digits_run, out=tmp_path / "new" / "page.html"))
+    assert page.outside_links() == []
+    assert [tag for tag in page.tags if tag in ("table", "img")] == ["table"] + ["img"] * 4
+    assert re.search(r"(?s)Convergence.*Clip gap.*Noise error", page.text)
+    assert "ε = 21.55 at δ = 1e-05 (add or remove one user; PLD accountant)" in page.text
+    assert "transcription" in page.text
+
+
+def test_the_plotted_prediction_ends_at_the_checked_one(digits_run):
+    run, checked = read_run(digits_run), fedbound.check(digits_run)["theorem2-repaired"]
+    last = predictions.convergence(run, stored_evidence(run).setting).iloc[-1]
+    assert (last["observed"], last["repaired"]) == pytest.approx((checked.lhs, checked.rhs))
+
+
+def test_each_prefix_of_gradient_descent_has_its_closed_form(tmp_path):
+    run = read_run(fedbound.run(separable(shape="quadratic", local_lr=0.5, rounds=3), tmp_path))
+    table = predictions.convergence(run, stored_evidence(run).setting)
+    assert table["observed"].tolist() == [1, 5 / 8, 7 / 16]
+    assert table["repaired"].tolist() == pytest.approx([2, 1, 2 / 3])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "tables",
+    [
+        separable([[0]]),
+        separable([[1]] * 50, cohort_size=1, sampling="poisson", seed=1),
+        separable([[1], [-2]], shape="quadratic", rounds=3, noise_multiplier=1),
+        digits(measure_every=0, noise_at="server"),
+        digits(model={"kind": "mlp"}, measure_every=2, rounds=5, replicates=2),
+    ],
+)
+def test_unusual_runs_have_a_report_without_nan(tables, tmp_path):
+    text = Page(fedbound.report(fedbound.run(tables, tmp_path))).text
+    assert "Noise error" in text
+    assert not re.search(r"\b(nan|inf|None)\b", text)
+
+
+def test_users_text_stays_text(tmp_path):
+    name = "<script>../x"
+
+    @claim(name, source="<b>", rests_on=["eq24"])
+    def hostile(m, s):
+        """<img src=x> a_{<i>} b^{</sup>} my_own_bound"""
+        return at_most(1, {"<u>": 0, "other": 0})
+
+    verdicts = fedbound.verify(tmp_path / "search", claims=[hostile, CLAIMS["eq24"]], workers=1)
+    assert verdicts[name].counterexample == "counterexamples/script-x.toml"
+    fedbound.run(separable(), tmp_path / "<em>")
+    page = Page(fedbound.report(tmp_path / "search", tmp_path / "<em>"))
+    assert not {"script", "i", "u", "em"} & set(page.tags)
+    assert page.outside_links() == []
+    assert all(text in page.text for text in (name, "<img src=x>", "<em>", "my_own_bound"))
+
+
+def test_the_chain_puts_each_step_right_of_its_premises():
+    drawn = proof_chain([Result.of(c, c.expected) for c in CLAIMS.values()])
+    column = {node.result.id: node.x for node in drawn.nodes}
+    links = [(premise, c.id) for c in CLAIMS.values() for premise in c.rests_on]
+    assert len(drawn.edges) == len(links)
+    assert all(column[premise] < column[step] for premise, step in links)
+
+
+def test_epsilon_is_shown_rounded_up(digits_run):
+    summary = read_run(digits_run).summary
+    for epsilon, shown in (1.00001, "1.001"), (0, "0"), (123456.2, "123,500"), (9.9999, "10"):
+        assert wording.privacy(summary.model_copy(update={"epsilon": epsilon})).startswith(
+            f"ε = {shown} "
+        )

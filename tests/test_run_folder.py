@@ -1,0 +1,139 @@
+"""What a run stores, and that stored files of format 1 still open."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import fedbound
+from fedbound.checks.results import read_verdicts
+from fedbound.sim import recorder
+from fedbound.sim.config_file import read_config
+
+from builders import DIGITS, ROOT, digits, separable
+
+STORED = ROOT / "tests" / "format1"
+
+
+def test_the_tables(digits_run):
+    rounds = pd.read_parquet(digits_run / "rounds.parquet")
+    clients = pd.read_parquet(digits_run / "clients.parquet")
+    assert rounds["round"].tolist() == list(range(200))
+    assert (
+        rounds.notna().all()[["loss", "grad_norm", "noise_norm", "epsilon", "test_accuracy"]].all()
+    )
+    assert rounds["loss"][0] == pytest.approx(math.log(10))
+    assert rounds["loss"][1:].tolist() == rounds["next_loss"][:-1].tolist()
+    assert (np.diff(rounds["epsilon"]) > 0).all()
+    by_round = clients.groupby("round")
+    assert by_round["client"].nunique().tolist() == rounds["cohort_size"].tolist()
+    assert (
+        by_round["clip_gap"].agg(lambda gap: (gap > 0).mean()).tolist()
+        == rounds["clip_fraction"].tolist()
+    )
+
+
+def test_the_summary_config_and_checkpoint(digits_run):
+    summary = json.loads((digits_run / "summary.json").read_text())
+    last = pd.read_parquet(digits_run / "rounds.parquet").iloc[-1]
+    assert (summary["format"], summary["status"], summary["accountant"]) == (1, "complete", "PLD")
+    assert summary["epsilon"] == last["epsilon"] == pytest.approx(21.54, abs=0.02)
+    assert summary["final_loss"] == last["next_loss"]
+    assert read_config(digits_run / "config.toml") == read_config(DIGITS)
+    weights = load_file(digits_run / "checkpoint.safetensors")
+    assert {k: v.shape for k, v in weights.items()} == {
+        "layer0.weight": (1, 10, 64),
+        "layer0.bias": (1, 10),
+    }
+
+
+def test_tensorboard_has_scalars_histograms_and_hyperparameters_in_one_run(digits_run):
+    events = EventAccumulator(str(digits_run)).Reload()
+    losses = [event.value for event in events.Scalars("1_convergence/loss")]
+    assert losses == pytest.approx(pd.read_parquet(digits_run / "rounds.parquet")["loss"], rel=1e-6)
+    assert sorted(events.Tags()["histograms"]) == [
+        "clients/clip_gap",
+        "clients/noise_error",
+        "clients/update_norm",
+    ]
+    assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
+    assert len(list(digits_run.rglob("events.*"))) == 1
+
+
+def test_unmeasured_values_are_empty_and_no_noise_is_not_private(tmp_path):
+    fedbound.run(digits(rounds=5, measure_every=3, noise_at="server", noise_multiplier=0), tmp_path)
+    rounds = pd.read_parquet(tmp_path / "rounds.parquet")
+    assert rounds["loss"].notna().tolist() == [True, False, False, True, False]
+    assert rounds["test_accuracy"].notna().tolist() == [True, False, False, True, True]
+    assert np.isinf(rounds["epsilon"]).all()
+    assert pd.read_parquet(tmp_path / "clients.parquet")["noise_error"].isna().all()
+    assert json.loads((tmp_path / "summary.json").read_text())["epsilon"] is None
+
+
+def test_many_parts_read_as_one_table(tmp_path, monkeypatch):
+    tables = digits(rounds=7, replicates=2, measure_every=3)
+    fedbound.run(tables, tmp_path / "one")
+    monkeypatch.setattr(recorder, "_ROUNDS_PER_PART", 1)
+    fedbound.run(tables, tmp_path / "many")
+    for name in "rounds", "clients", "steps", "drift":
+        one, many = (pd.read_parquet(tmp_path / run / f"{name}.parquet") for run in ("one", "many"))
+        pd.testing.assert_frame_equal(one, many)
+
+
+def test_an_interrupted_run_can_be_checked_and_reported(tmp_path, monkeypatch):
+    def log(self, t, *_):
+        if t == 12:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(recorder.Board, "log", log)
+    with pytest.raises(KeyboardInterrupt):
+        fedbound.run(digits(rounds=50), tmp_path)
+    assert fedbound.check(tmp_path)["eq14"].instances == 13
+    last = pd.read_parquet(tmp_path / "rounds.parquet")["epsilon"].iloc[-1]
+    assert json.loads((tmp_path / "summary.json").read_text())["epsilon"] == last
+    assert "unfinished" in fedbound.report(tmp_path).read_text()
+
+
+def test_a_diverged_run_stops_with_readable_logs(tmp_path):
+    tables = separable([[1e20]], clip_norm=1e30, server_lr=1e30, rounds=9, dtype="float32")
+    with pytest.raises(fedbound.InputError, match="overflowed in round 0"):
+        fedbound.run(tables, tmp_path)
+    assert {result.verdict for result in fedbound.check(tmp_path).claims} == {"inconclusive"}
+    assert "diverged" in fedbound.report(tmp_path).read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("summary.json", '{"format": 2}', "format 2 is newer"),
+        ("summary.json", '{"format": 1, "sta', "summary.json is damaged"),
+        ("rounds.parquet/part-0000000.parquet", "PAR1", "rounds.parquet is missing or damaged"),
+    ],
+)
+def test_a_newer_or_damaged_folder_is_refused(tmp_path, name, content, message):
+    shutil.copytree(STORED / "run", tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(fedbound.InputError, match=message):
+        fedbound.check(tmp_path)
+
+
+def test_a_run_of_format_1_gives_its_stored_verdicts(tmp_path):
+    shutil.copytree(STORED / "run", tmp_path, dirs_exist_ok=True)
+    stored = read_verdicts(tmp_path)
+    assert "eq14" in fedbound.report(tmp_path).read_text()
+    again = fedbound.check(tmp_path)
+    for result in stored.claims:
+        assert again[result.id].verdict == result.verdict
+    assert again["eq14"].lhs == pytest.approx(stored["eq14"].lhs)
+
+
+def test_counterexamples_of_format_1_replay_and_run(tmp_path):
+    for result in read_verdicts(STORED / "verify").claims:
+        again = fedbound.replay(STORED / "verify" / result.counterexample)
+        assert (again.verdict, again.lhs) == ("refuted", pytest.approx(result.lhs))
+        fedbound.run(STORED / "verify" / result.counterexample, tmp_path / result.id)
