@@ -70,6 +70,8 @@ def _convergence(run: RunFolder, s: theory.Setting) -> Illustration:
         right.set(title="The repaired theorem, term by term", ylabel="size of the term")
         log_scale(left)
         log_scale(right)
+    if run.summary.constants.get("L") is None:
+        caption += " Both use estimated constants, so neither is a proven bound."
     if run.config.measure_every > 1:
         caption += " The means are over the measured rounds only."
     if run.config.replicates > 1:
@@ -79,9 +81,7 @@ def _convergence(run: RunFolder, s: theory.Setting) -> Illustration:
 
 def _times(bound: float, observed: float) -> str:
     ratio = bound / observed if observed > 0 else math.inf
-    return (
-        f", {ratio:,.{0 if ratio > 100 else 1}f} times the observed value" if ratio < 1e12 else ""
-    )
+    return f" ({number(ratio, 2)} times the observed value)" if ratio < 1e12 else ""
 
 
 def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:

@@ -60,9 +60,9 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
         elif vacuity.violation is None and len(vacuity.trials) >= FEWEST_INSTANCES:
             verdict, reason = "vacuous", "never below its trivial bound"
 
-    nearest = max(trials, key=_representative).reading
     ratios = [t.reading.sure_tightness for t in trials if t.reading.sure_tightness is not None]
     by_slack = not ratios or any(trial.reading.signed for trial in trials)
+    nearest = max(trials, key=lambda trial: _representative(trial, by_slack)).reading
     reached = Counter(regime for trial in trials for regime in trial.regimes)
     return Result.of(
         claim,
@@ -76,11 +76,13 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
     )
 
 
-def _representative(trial: Trial) -> tuple[float, ...]:
-    """The instance to show has the least slack, then the narrowest interval, then most regimes."""
+def _representative(trial: Trial, by_slack: bool) -> tuple[float, ...]:
+    """The instance to show came nearest, then has the narrowest interval, then most regimes."""
     reading = trial.reading
+    nearness = reading.score if by_slack or reading.equality else reading.sure_tightness or 0
     width = reading.margin / ((abs(reading.lhs) + abs(reading.rhs)) or 1)
-    return reading.score > -1, width < 0.1, reading.score, -width, len(trial.regimes)
+    clear = reading.lhs != 0 and reading.score > -1 and width < 0.1
+    return clear, round(nearness, 9), -width, len(trial.regimes)
 
 
 def _unresolved(search: Search) -> bool:

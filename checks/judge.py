@@ -36,7 +36,8 @@ class Reading:
 
 
 def read(counted: Tally) -> Reading:
-    sums = counted.sums[:, :, counted.sums[0].any(0)]
+    occurs = counted.sums[0] > 0  # a round that was not measured, or had no case, is no draw
+    sums = counted.sums[:, occurs.any(1)][:, :, occurs.any(0)]
     draws, mass = sums.shape[1], sums[0].mean(0)
     rounding, lhs, *terms = sums[1:].mean(1) / mass
     rhs = np.sum(terms, axis=0)

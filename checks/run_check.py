@@ -20,6 +20,7 @@ from fedbound.theory.setting import Setting
 
 # A claim holds on a run only if its interval rules out a violation of this share of the sides.
 _MOST_DOUBT = 0.25
+_READINGS = 3  # of each claim: over the whole run, by round and by client
 _DOUBTS = {
     "too few draws": f"an expectation takes {statistics.FEWEST_DRAWS} rounds or replicates",
     "suspect": "it looks violated, but more rounds or replicates are needed to be sure",
@@ -34,7 +35,9 @@ def check_run(run: RunFolder, claims: Sequence[Claim]) -> Verdicts:
         proven = evidence.setting
         evidence = replace(evidence, setting=with_estimates(run, evidence) or proven)
         results = [_check(claim, evidence, proven) for claim in claims]
-    return Verdicts(claims=results, false_alarm_level=len(claims) * statistics.REFUTATION_LEVEL)
+    return Verdicts(
+        claims=results, false_alarm_level=len(claims) * _READINGS * statistics.REFUTATION_LEVEL
+    )
 
 
 def _fault(run: RunFolder, evidence: Evidence) -> str | None:

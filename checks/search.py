@@ -210,6 +210,9 @@ class Search:
         if before >= MOST_CONFIRMATIONS - 1:
             return first
         persist = self.violation is None and self._persisted < _MOST_PERSISTENCE
-        reading = self.examiner.confirm(experiment, persist)
+        try:
+            reading = self.examiner.confirm(experiment, persist)
+        except OutOfScope:  # the claim's condition is so rare that fresh draws missed it
+            reading = replace(first, outcome="too few draws")
         self._persisted += self.examiner.confirmations - before - 1
         return reading

@@ -94,8 +94,7 @@ def _pooled(sums: Array, evidence: Evidence) -> Array:
     together = sums.sum(3, keepdims=True)
     if evidence.enumerated and sums.shape[3] > 1:  # slot i is client i
         together = np.concatenate([together, sums], axis=3)
-    draws = together.reshape(len(sums), sums.shape[1] * sums.shape[2], -1)
-    return draws[:, draws[0].any(1)]
+    return together.reshape(len(sums), sums.shape[1] * sums.shape[2], -1)
 
 
 def merge(tallies: Sequence[Tally]) -> Tally:

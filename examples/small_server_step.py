@@ -1,6 +1,6 @@
 """Can Eqs. 25 to 27 fail with η_g ≤ 1? Their known counterexamples need a larger server step.
 
-fedbound verify --claims examples/small_server_step.py --profile thorough
+fedbound verify --claims examples/small_server_step.py --profile thorough --workers 2
 """
 
 from dataclasses import replace

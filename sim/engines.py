@@ -1,6 +1,7 @@
 """Local training, the only part of the protocol in which engines differ.
 
-From u = 0, Q times: u ← u − η_l (g + λ·gate·u), with g a gradient of f_i at x + u.
+From u = 0, Q times: u ← u − η_l (g + λ·gate·u), with g a gradient of f_i at x + u. It is
+computed as (1 − λη_l·gate) u − η_l g, which at λη_l = 1 leaves no rounding residue to be ranked.
 """
 
 from collections.abc import Callable
@@ -51,12 +52,12 @@ def train_batched(
     gate = torch.full_like(clients, protocol.blur_gate == "always", dtype=torch.bool)
     offsets, gradients, gates, grad_norms = [u], [], [], []
     for q in range(protocol.local_steps):
-        g = direction = gradient(u, q)
+        g = gradient(u, q)
         if protocol.blur:
             if protocol.blur_gate == "outside":
                 gate = norm(u) > protocol.clip_norm
-            direction = g + protocol.blur * (gate[..., None] * u)
-        u = u - protocol.local_lr * direction
+            u = torch.where(gate[..., None], (1 - protocol.blur * protocol.local_lr) * u, u)
+        u = u - protocol.local_lr * g
         grad_norms.append(norm(g))
         if keep_path:
             offsets.append(u)
@@ -111,7 +112,7 @@ def _train_client(
         g = gradient(u, q)
         outside = protocol.blur > 0 and bool(norm(u) > protocol.clip_norm)
         gate = protocol.blur_gate == "always" or outside
-        u = u - protocol.local_lr * (g + protocol.blur * u if gate else g)
+        u = (1 - protocol.blur * protocol.local_lr * gate) * u - protocol.local_lr * g
         offsets.append(u)
         gradients.append(g)
         gates.append(gate)

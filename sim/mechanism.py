@@ -11,6 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Relative to a tensor's top score, what float64 can leave of one that cancels to 0.
+_RESIDUE = 2.0**-48
+
 
 def norm(vectors: Tensor) -> Tensor:
     """Euclidean norms, in float64 so that float32 entries neither leave its range nor drift."""
@@ -44,8 +47,9 @@ def top_mask(scores: Tensor, sizes: Sequence[int], sparsity: float) -> Tensor:
     masks = []
     for part in scores.nan_to_num(nan=0.0).split(list(sizes), dim=-1):
         keep = kept_entries(part.shape[-1], sparsity)
-        cut = part.topk(keep, sorted=False).values.amin(-1, keepdim=True)
-        band = rounding * cut.abs()
+        best = part.topk(keep, sorted=False).values
+        cut = best.amin(-1, keepdim=True)
+        band = rounding * cut.abs() + _RESIDUE * best.amax(-1, keepdim=True).abs()
         above = part > cut + band
         tied = (part >= cut - band) & ~above
         masks.append(above | (tied & (tied.cumsum(-1) <= keep - above.sum(-1, keepdim=True))))

@@ -94,7 +94,7 @@ FAULTS = {
         Federated.round, "protocol.server_lr * ", "", "protocol-step"
     ),
     "the pull's sign": Fault(
-        engines.train_batched, "g + protocol.blur", "g - protocol.blur", "eq15"
+        engines.train_batched, "(1 - protocol.blur", "(1 + protocol.blur", "eq15"
     ),
     "gate stuck open": Fault(engines.train_batched, GATE, "gate = norm(u) >= 0", "protocol-gate"),
     "gate stuck shut": Fault(engines.train_batched, GATE, "gate = norm(u) < 0", "protocol-gate"),

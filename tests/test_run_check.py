@@ -154,6 +154,7 @@ def test_estimated_constants_are_labelled_and_refute_nothing(tmp_path):
 def test_what_was_not_measured_is_named(tmp_path, every, eq15):
     verdicts = checked(digits(rounds=12, measure_every=every, noise_at="server"), tmp_path)
     assert verdicts["eq15"].verdict == eq15
+    assert (verdicts["eq18"].verdict, verdicts["eq18"].instances) == ("inconclusive", every and 4)
     assert "measure_every = 1" in verdicts["theorem2-repaired"].reason
     assert verdicts["eq14"].reason == "needs noise added by the clients"
 

@@ -77,7 +77,8 @@ def verify(
 
     With `out`, a new folder, it stores the verdicts, the counterexamples and the report, and if
     no claims were singled out it also checks a private run on digits. `workers` is a number of
-    processes, by default one for each core up to 8. The verdicts do not depend on it.
+    processes, on which the verdicts do not depend. By default the ledger gets one for each core,
+    up to 8, and `claims` run in this process, where they can be debugged and need no pickling.
     """
     chosen = select(_own(claims), only.split(",") if isinstance(only, str) else only)
     if not 0 <= seed < 2**63:
@@ -95,6 +96,7 @@ def verify(
     from fedbound.checks.counterexample import save_counterexample
 
     with_run = folder if claims is None and only is None else None
+    workers = workers or (None if claims is None else 1)
     verdicts = search(chosen, seed, profile, workers, with_run, progress)
     if folder is not None:
         source = Path(claims) if isinstance(claims, str | os.PathLike) else None

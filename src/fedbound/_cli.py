@@ -55,7 +55,8 @@ def verify(
         Profile, typer.Option(case_sensitive=False, help="Thorough tries ten times the instances.")
     ] = Profile.quick,
     workers: Annotated[
-        int | None, typer.Option(help="Processes to use.", show_default="one a core, up to 8")
+        int | None,
+        typer.Option(help="Processes to use.", show_default="one a core; 1 with --claims"),
     ] = None,
 ) -> None:
     """Test every claim by search, check a private run on digits, and write the report."""

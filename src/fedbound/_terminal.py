@@ -33,7 +33,11 @@ def show_verdicts(verdicts: Verdicts) -> None:
         collapse_padding=True,
         show_edge=False,
     )
+    unjudged: dict[tuple[str, str], list[str]] = {}  # many claims share one long reason
     for result in verdicts.claims:
+        if result.lhs is None and result not in verdicts.surprises:
+            unjudged.setdefault((result.verdict, result.reason), []).append(result.id)
+            continue
         note = Text(wording.note(result))
         if result in verdicts.surprises:
             note = Text.assemble((f"EXPECTED {result.expected}", "bold yellow"), " ", note)
@@ -44,7 +48,11 @@ def show_verdicts(verdicts: Verdicts) -> None:
             wording.number(result.rhs, 3),
             note,
         )
-    Console().print(table)
+    if table.rows:
+        Console().print(table)
+    for (verdict, reason), ids in unjudged.items():
+        label = (verdict, _STYLES.get(verdict, "dim"))
+        Console().print(Text.assemble("\n", label, f": {', '.join(ids)}\n  {reason}"))
     say(f"\n{wording.headline(verdicts)}")
     for step in verdicts.algebra:
         if not step.valid:
