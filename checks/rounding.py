@@ -14,7 +14,7 @@ import numpy as np
 from fedbound.checks.evidence import Array, Evidence
 
 SHAKES = 6  # pairs of opposite ones
-_EXACT = frozenset({"cohort_size", "clip_fraction", "discarded_count", "discarded", "gate"})
+_EXACT = frozenset({"cohort_size", "discarded_count", "discarded", "gate"})
 # Below these a value has lost digits to underflow; in float64 its square has, inside a norm.
 _UNDERFLOW = {"float32": 1e-37, "float64": 1e-150}
 _POOL = 2**16 + 1
@@ -135,6 +135,8 @@ class Shaker:
         values, s, error = self._evidence.values, self._evidence.setting, self._sizes.error
         if name in _EXACT or (name in ("beta", "kept_share") and s.kappa == 1):
             return np.zeros((1, 1, 1, 1))
+        if name == "clip_fraction":  # a count, unless rounding decides whether some update is long
+            return (np.abs(values["masked_norm"] - s.S) <= error * s.S).any(2, keepdims=True) * 1.0
         size = np.abs(values[name]) + (_CANCELLING[name](self._sizes) if name in _CANCELLING else 0)
         radius = error * size + np.where(size > 0, _UNDERFLOW[self._evidence.dtype], 0)
         if name in ("alpha", "clip_gap"):  # exactly 1 and 0 for an update that is clearly short

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fedbound.sim.mechanism import norm
+from fedbound.sim.mechanism import norm, safe_norm
 from fedbound.sim.problem import Evaluation
 from fedbound.sim.protocol import Federated, Round
 
@@ -19,7 +19,8 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 def measure_cohort(run: Federated, round_: Round) -> Measured:
     updates, present = round_.updates, round_.cohort.present
     alpha, masked_norm = updates.clipped.alpha, updates.clipped.norm_before
-    update_norm = masked_norm if updates.mask is None else norm(updates.raw)
+    # Computed as the clip computes its norm, so that β is exactly 1 if the mask drops nothing.
+    update_norm = masked_norm if updates.mask is None else safe_norm(updates.raw)
     size = present.sum(1)
     measured = {
         "cohort_size": size,

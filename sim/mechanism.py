@@ -20,8 +20,10 @@ def norm(vectors: Tensor) -> Tensor:
     return torch.linalg.vector_norm(vectors, dim=-1, dtype=torch.float64)
 
 
-def _scaled_norm(vectors: Tensor) -> Tensor:
-    """The same for float64 entries, whose squares have no wider type to go to."""
+def safe_norm(vectors: Tensor) -> Tensor:
+    """The same, also for float64 entries whose squares would leave its range."""
+    if vectors.dtype != torch.float64:
+        return norm(vectors)
     peak = vectors.abs().amax(-1).clamp(min=torch.finfo(torch.float64).tiny)
     return peak * norm(vectors / peak[..., None])
 
@@ -64,7 +66,7 @@ class Clipped(NamedTuple):
 
 def clip(updates: Tensor, clip_norm: float) -> Clipped:
     """Scale each whole update, all its tensors together, to a norm of at most S."""
-    before = (_scaled_norm if updates.dtype == torch.float64 else norm)(updates)
+    before = safe_norm(updates)
     excess = (before / clip_norm).clamp(min=1)
     return Clipped((updates / excess[..., None]).to(updates.dtype), 1 / excess, before)
 

@@ -66,3 +66,9 @@ def test_chunks_do_not_change_the_population(monkeypatch):
     torch.testing.assert_close(
         records(digits(sparsity=0.5))[-1].measured, whole, rtol=1e-10, atol=1e-15
     )
+
+
+def test_beta_is_exactly_one_when_the_mask_drops_nothing():
+    weights = [[0.5, 1 + i / 7] for i in range(50)]
+    (record,) = records(separable(weights, shape="cosine", start=[1.5, 0.5], sparsity=0.25))
+    assert (record.measured["beta"] == 1).all()
