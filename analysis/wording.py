@@ -17,6 +17,7 @@ FINDINGS = {
 def number(value: float | None, digits: int = 4) -> str:
     if value is None:
         return ""
+    value = float(f"{value:.12g}")  # or two sides that differ by rounding could print differently
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e7 else f"{value + 0.0:.{digits}g}"
 
 

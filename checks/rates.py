@@ -58,7 +58,8 @@ def _sequence(claim: Claim, config: Config, shrink_clip: bool) -> Reading | None
             readings.append(read(tally(claim, evidence, evaluate(claim, evidence))))
         except OutOfScope:
             return None
-        rows.append({"n": n, "rounds": rounds, "lhs": readings[-1].lhs, "rhs": readings[-1].rhs})
+        sides = {"lhs": readings[-1].lhs, "rhs": readings[-1].rhs}
+        rows.append({"n": n, "rounds": rounds, "clip_norm": protocol.clip_norm, **sides})
     first, last = readings[0], readings[-1]
     if last.rhs * _BRACKET_FALL > first.rhs or last.lhs < first.lhs / 2:
         return None

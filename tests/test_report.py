@@ -104,3 +104,7 @@ def test_epsilon_is_shown_rounded_up(digits_run):
         assert wording.privacy(summary.model_copy(update={"epsilon": epsilon})).startswith(
             f"ε = {shown} "
         )
+
+
+def test_sides_that_differ_by_rounding_print_alike():
+    assert wording.number(0.5625, 3) == wording.number(0.5625000000000002, 3)
