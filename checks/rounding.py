@@ -136,7 +136,8 @@ class Shaker:
         if name in _EXACT or (name in ("beta", "kept_share") and s.kappa == 1):
             return np.zeros((1, 1, 1, 1))
         if name == "clip_fraction":  # a count, unless rounding decides whether some update is long
-            return (np.abs(values["masked_norm"] - s.S) <= error * s.S).any(2, keepdims=True) * 1.0
+            borderline = np.abs(values["masked_norm"] - s.S) <= error * s.S
+            return np.where(borderline.any(2, keepdims=True), 1.0, 0.0)
         size = np.abs(values[name]) + (_CANCELLING[name](self._sizes) if name in _CANCELLING else 0)
         radius = error * size + np.where(size > 0, _UNDERFLOW[self._evidence.dtype], 0)
         if name in ("alpha", "clip_gap"):  # exactly 1 and 0 for an update that is clearly short
