@@ -119,7 +119,7 @@ def test_the_noise_on_the_mean_is_gaussian_of_the_right_size(noise_at, sampling,
     round_ = first_round(tables)
     noise = (round_.next_x - round_.x).flatten().numpy()
     assert noise.std() == pytest.approx(0.001, rel=0.015)  # four standard errors
-    assert stats.kstest(noise, "norm", (0, 0.001)).pvalue > 1e-4
+    assert stats.kstest(noise, stats.norm(0, 0.001).cdf).pvalue > 1e-4
     assert abs(stats.kurtosis(noise)) < 0.1
 
 
