@@ -1,16 +1,15 @@
 """A run's figures, each with a caption computed from the same numbers."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from fedbound import theory
 from fedbound.analysis import predictions
+from fedbound.analysis.illustration import Illustration
 from fedbound.analysis.plotting import (
     BLUE,
     GREEN,
@@ -28,12 +27,6 @@ from fedbound.checks.ledger.repaired import theorem2_repaired
 from fedbound.sim.folder import RunFolder
 
 _TERMS = {"optimisation": GREY, "bias": ORANGE, "sampling": PURPLE, "privacy_noise": RED}
-
-
-class Illustration(NamedTuple):
-    title: str
-    figure: Figure | None
-    caption: str
 
 
 def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:

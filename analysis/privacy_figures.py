@@ -9,7 +9,7 @@ import seaborn as sns
 
 from fedbound import theory
 from fedbound.analysis import wording
-from fedbound.analysis.figures import Illustration
+from fedbound.analysis.illustration import Illustration
 from fedbound.analysis.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, by_round, two_panels
 from fedbound.checks.accounted import accounted
 from fedbound.checks.audit.release import audit_release, gaussian

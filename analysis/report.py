@@ -10,7 +10,8 @@ import jinja2
 from markupsafe import Markup, escape
 
 from fedbound.analysis import chain, wording
-from fedbound.analysis.figures import Illustration, illustrate
+from fedbound.analysis.figures import illustrate
+from fedbound.analysis.illustration import Illustration
 from fedbound.analysis.plotting import data_uri
 from fedbound.analysis.privacy_figures import audited_claims, run_privacy
 from fedbound.checks.ledger import LEDGER

@@ -16,6 +16,7 @@ _ROUND_SCALARS = {
     "loss": "1_convergence/loss",
     "grad_norm": "1_convergence/grad_norm",
     "test_accuracy": "1_convergence/test_accuracy",
+    "validation_accuracy": "1_convergence/validation_accuracy",
     "epsilon": "2_privacy/epsilon",
     "noise_norm": "2_privacy/noise_norm",
     "cohort_size": "3_cohort/cohort_size",

@@ -28,12 +28,17 @@ class Classifier(Problem):
     def __init__(
         self, data: Federation, batch_size: int | None, dtype: torch.dtype, device: torch.device
     ):
-        self.features, self._test_features = (
-            _as_tensor(rows, dtype).to(device) for rows in (data.features, data.test_features)
-        )
-        self.labels, self._test_labels = (
-            torch.from_numpy(labels).to(device) for labels in (data.labels, data.test_labels)
-        )
+        def on_device(features: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+            return _as_tensor(features, dtype).to(device), torch.from_numpy(labels).to(device)
+
+        self.features, self.labels = on_device(data.features, data.labels)
+        held = {
+            "test_accuracy": (data.test_features, data.test_labels),
+            "validation_accuracy": data.validation,
+        }
+        self._held = {
+            name: on_device(*rows) for name, rows in held.items() if rows and len(rows[1])
+        }
         self.counts, self.first_rows = data.counts, data.counts.cumsum() - data.counts
         # Clients weigh the same in f, so a row weighs less in a larger client.
         shares = np.repeat(1 / (len(data.counts) * data.counts), data.counts)
@@ -132,14 +137,15 @@ class Classifier(Problem):
             loss[models] += losses(logits, self.labels[rows]) @ self._row_weights[rows]
         return loss
 
-    def accuracy(self, x: Tensor) -> Tensor | None:
-        if not len(self._test_labels):
-            return None
+    def accuracies(self, x: Tensor) -> dict[str, Tensor]:
+        return {name: self._accuracy(x, *rows) for name, rows in self._held.items()}
+
+    def _accuracy(self, x: Tensor, features: Tensor, labels: Tensor) -> Tensor:
         right = x.new_zeros(len(x), dtype=torch.float64)
-        for models, rows in self._passes(x, len(self._test_labels)):
-            guesses = self.predict(x[models], self._test_features[rows]).argmax(-1)
-            right[models] += (guesses == self._test_labels[rows]).sum(-1)
-        return right / len(self._test_labels)
+        for models, rows in self._passes(x, len(labels)):
+            guesses = self.predict(x[models], features[rows]).argmax(-1)
+            right[models] += (guesses == labels[rows]).sum(-1)
+        return right / len(labels)
 
     def constants(self) -> Constants:
         return Constants(f_star=0.0)

@@ -11,7 +11,7 @@ from fedbound.sim.data_config import DIGITS, TABLE_KEYS, Data
 from fedbound.sim.draws import Purpose, generator
 from fedbound.sim.errors import InputError
 from fedbound.sim.sources import limits
-from fedbound.sim.sources.dealing import deal, dirichlet_owners
+from fedbound.sim.sources.dealing import deal, dirichlet_owners, spare_rows
 from fedbound.sim.sources.source import Coded, Integers, Source, listed, within_memory
 
 __all__ = ["Federation", "dirichlet_owners", "federation_from_memory", "load_federation"]
@@ -27,6 +27,7 @@ class Federation:
     test_features: NDArray[np.floating]
     test_labels: Integers
     classes: int
+    validation: tuple[NDArray[np.floating], Integers] | None = None  # features and labels
     class_names: list[str] = field(default_factory=list)
     client_names: list[str] = field(default_factory=list)
     feature_names: list[str] = field(default_factory=list)
@@ -93,7 +94,16 @@ def _federation(
         source = replace(source, clients=None)
     if not source.is_table and (keys := [f"data.{k}" for k in TABLE_KEYS if getattr(spec, k)]):
         notes.append(f"Ignored {', '.join(keys)}, since the source is not a table.")
-    train, owners, test, clients = deal(source, spec, generator(seed, 0, Purpose.PROBLEM), notes)
+    rng = generator(seed if spec.split_seed is None else spec.split_seed, 0, Purpose.PROBLEM)
+    train, owners, test, clients = deal(source, spec, rng, notes)
+    validation = None
+    if spec.validation_fraction:
+        held = spare_rows(owners, math.ceil(spec.validation_fraction * len(train)), rng)
+        if not len(held):
+            raise InputError("no client has a row to spare; set data.validation_fraction = 0.")
+        notes.append(f"Held out {len(held):,} of the {len(train):,} training rows, for validation.")
+        validation = _numbers(source.features, train[held], notes), labels[train[held]]
+        train, owners = np.delete(train, held), np.delete(owners, held)
     train = train[np.lexsort((train, owners)) if file_order else np.argsort(owners, kind="stable")]
     if unseen := [names[k] for k in np.setdiff1d(labels[test], labels[train])]:
         notes.append(f"Only test rows have the classes {listed(unseen)}.")
@@ -104,6 +114,7 @@ def _federation(
         test_features=_numbers(source.features, test, notes),
         test_labels=labels[test],
         classes=len(names),
+        validation=validation,
         class_names=names,
         client_names=clients,
         feature_names=source.feature_names,

@@ -42,6 +42,18 @@ class Data(Section):
         lt=1,
         description="the share of rows held out of a source with no test split; 0 holds out none",
     )
+    validation_fraction: Number = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="the share of the training rows held out as well, to tune on",
+    )
+    split_seed: Count | None = Field(
+        default=None,
+        ge=0,
+        lt=2**63,
+        description="fixes which rows are held out and how the rest are dealt; default `seed`",
+    )
     client_column: str | None = Field(
         default=None,
         description='the column that names each row\'s client; `""` deals the rows anew',

@@ -125,6 +125,6 @@ class Problem(ABC):
         """f alone, which can cost much less."""
         return self.evaluate(x).loss
 
-    def accuracy(self, x: Tensor) -> Tensor | None:
-        """Test accuracy [R], if the problem has a test set."""
-        return None
+    def accuracies(self, x: Tensor) -> dict[str, Tensor]:
+        """`test_accuracy` and `validation_accuracy` [R], for the held-out rows that it has."""
+        return {}

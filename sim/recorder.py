@@ -64,8 +64,8 @@ def record_run(
         try:
             for t, cohort, measured, x in simulate(run, detail_at):
                 last = t + 1 == protocol.rounds
-                if (detail_at(t) or last) and (accuracy := problem.accuracy(x)) is not None:
-                    measured["test_accuracy"] = accuracy
+                if detail_at(t) or last:
+                    measured |= problem.accuracies(x)
                 log.pending.append((t, cohort, measured))
                 if last or len(log.pending) >= per_batch:
                     log.flush()

@@ -89,7 +89,7 @@ class Tables:
         """Every part has every column, with NaN where a quantity was not measured."""
         keys = ["replicate", "round", *TABLES[table]]
         names = [name for name, quantity in QUANTITIES.items() if quantity.table == table]
-        extras = ["epsilon", "test_accuracy"] if table == "rounds" else []
+        extras = ["epsilon", "test_accuracy", "validation_accuracy"] if table == "rounds" else []
         columns = {}
         for name in keys + extras + names:
             kind = pa.int64() if name in keys else _COLUMN_TYPES.get(name, pa.float64())

@@ -138,3 +138,18 @@ def test_a_random_objective_has_the_size_and_spread_asked_for():
     }
     k = prepared(tables).problem.constants()
     assert np.sqrt(2 * k.f_star / k.L) == pytest.approx(3, rel=0.05)
+
+
+def test_validation_rows_come_from_the_training_rows_and_leave_the_test_rows_alone():
+    def rows(features):
+        return {tuple(row) for row in features}
+
+    spec = Data(source="digits", clients=300, partition="dirichlet", split_seed=7)
+    whole = load_federation(spec, seed=1)
+    parted = load_federation(spec.model_copy(update={"validation_fraction": 0.25}), seed=2)
+    held, _ = parted.validation
+    assert np.array_equal(parted.test_features, whole.test_features)
+    assert (len(held), len(parted.labels)) == (360, 1078)
+    assert rows(held) | rows(parted.features) == rows(whole.features)
+    assert len(parted.counts) == 300
+    assert parted.counts.min() >= 1

@@ -74,15 +74,20 @@ def _by_name(
         notes.append("Ignored data.partition and data.alpha, since the data names its clients.")
     if absent := [clients.names[k] for k in np.setdiff1d(range(len(clients.names)), present)]:
         notes.append(f"Kept only the test rows of clients with no training rows: {listed(absent)}.")
-    # Sorted first, so that the draw does not depend on how the file interleaves its clients.
-    shuffled = rng.permutation(np.argsort(owners, kind="stable"))
-    backwards = shuffled[::-1]
-    kept = backwards[np.unique(owners[backwards], return_index=True)[1]]  # each client's last
-    test = shuffled[~np.isin(shuffled, kept)][:held]
+    test = spare_rows(owners, held, rng)
     if len(test) < held:
         notes.append("Held out less than data.test_fraction, to leave each client a training row.")
     train = np.delete(np.arange(rows), test)
     return Deal(train, owners[train], test, [clients.names[k] for k in present])
+
+
+def spare_rows(owners: Integers, count: int, rng: np.random.Generator) -> Integers:
+    """Up to `count` rows at random, leaving each client one."""
+    # Sorted first, so that the draw does not depend on how the file interleaves its clients.
+    shuffled = rng.permutation(np.argsort(owners, kind="stable"))
+    backwards = shuffled[::-1]
+    kept = backwards[np.unique(owners[backwards], return_index=True)[1]]  # each client's last
+    return shuffled[~np.isin(shuffled, kept)][:count]
 
 
 def dirichlet_owners(
