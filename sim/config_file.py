@@ -23,6 +23,10 @@ _Section = TypeVar("_Section", bound=Section)
 
 
 def read_config(path: Path) -> Config:
+    return parse_config(read_tables(path), str(path), path.parent)
+
+
+def read_tables(path: Path) -> dict[str, Any]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_FILE + 1)
@@ -33,12 +37,11 @@ def read_config(path: Path) -> Config:
     if len(text) > _LARGEST_FILE:
         raise InputError(f"{path}: over the limit of 16 MiB for a config.")
     try:
-        table = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f'{path}: not valid TOML: {error}. Write key = 0.1 or key = "text", one a line.'
         ) from None
-    return parse_config(table, str(path), path.parent)
 
 
 def parse_config(table: Mapping[str, Any], origin: str = "config", folder: Path = Path()) -> Config:
