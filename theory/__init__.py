@@ -26,6 +26,7 @@ from fedbound.theory.convergence import eq25, eq26, eq27, eq28, theorem2
 from fedbound.theory.descent import eq18, eq19, eq20, eq21, eq21_repaired
 from fedbound.theory.drift import eq22, eq23, eq24, eq24_repaired
 from fedbound.theory.privacy import theorem1, theorem1_applies
+from fedbound.theory.quadratic import QuadraticPrediction, predict_quadratic
 from fedbound.theory.repaired import (
     bias_bound,
     round_repaired,
@@ -54,6 +55,7 @@ __all__ = [
     "THEOREM2_STEP",
     "UNGATED",
     "Assumption",
+    "QuadraticPrediction",
     "Setting",
     "StepLimit",
     "Terms",
@@ -78,6 +80,7 @@ __all__ = [
     "eq28",
     "lemma2",
     "lemma2_repaired",
+    "predict_quadratic",
     "round_repaired",
     "theorem1",
     "theorem1_applies",
