@@ -86,7 +86,8 @@ class Claim:
     rests_on: tuple[str, ...] = ()
     finding: Finding | None = None
     hides_constant: bool = False  # the right side is the bracket of an O(·)
-    privacy: PrivacyReading | None = None  # if so, it is decided by attack and not by `compare`
+    privacy: PrivacyReading | None = None  # if so, the procedure is "attack"
+    procedure: str | None = None  # one of checks/procedures.py, which decides in place of `compare`
 
     def unmet(self, setting: Setting) -> str | None:
         """The assumptions that the setting fails, in words; None if it meets them all."""

@@ -7,10 +7,10 @@ from pathlib import Path
 import tomli_w
 
 from fedbound.checks.accounted import calibrated
-from fedbound.checks.audit.sampled import audit_instance
 from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.examiner import Examiner
 from fedbound.checks.experiment import Experiment
+from fedbound.checks.procedures import own_procedure
 from fedbound.checks.results import Result
 from fedbound.checks.sides import ClaimError, OutOfScope
 from fedbound.sim.config import CONFIG_FORMAT, Config
@@ -48,8 +48,8 @@ def judge_instance(claim: Claim, config: Config) -> Result:
     if config.objective is None:
         raise InputError("a counterexample needs an [objective]; use `run` and `check` on data.")
     config = calibrated(config, config.clients)
-    if claim.privacy:
-        return audit_instance(claim, config)
+    if procedure := own_procedure(claim):
+        return procedure.replay(claim, config)
     assert config.objective is not None
     protocol, (clients, d) = config.protocol, config.objective.size
     if protocol.rounds * clients * protocol.local_steps * d > _MOST_WORK:

@@ -3,19 +3,17 @@
 import zlib
 from collections import Counter
 
-from fedbound.checks.audit.sampled import audit_claim
 from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.counterexample import counterexample_text
 from fedbound.checks.examiner import MOST_CONFIRMATIONS
+from fedbound.checks.procedures import own_procedure
 from fedbound.checks.regimes import REGIMES
 from fedbound.checks.results import Result
 from fedbound.checks.search import Budget, Search, Trial
 from fedbound.checks.sides import ClaimError
-from fedbound.checks.statistics import REFUTATION_LEVEL
+from fedbound.checks.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
 from fedbound.checks.vacuity import says_nothing
 from fedbound.sim.devices import threads
-
-FEWEST_INSTANCES = 50
 
 
 def false_alarm_level(claims: int) -> float:
@@ -28,13 +26,11 @@ def falsify(claim: Claim, seed: int, budget: Budget) -> Result:
     own_seed = seed * 2**32 + zlib.crc32(claim.id.encode())
     try:
         with threads(1):
-            return (_audit if claim.privacy else _conclude)(claim, own_seed, budget)
+            if (procedure := own_procedure(claim)) is None:
+                return _conclude(claim, own_seed, budget)
+            result, broken_by = procedure.verify(claim, own_seed, budget.audit_effort)
     except ClaimError as error:
         return Result.of(claim, "error", reason=str(error))
-
-
-def _audit(claim: Claim, seed: int, budget: Budget) -> Result:
-    result, broken_by = audit_claim(claim, seed, budget.audit_effort, FEWEST_INSTANCES)
     if broken_by is not None:
         result.instance = counterexample_text(claim, broken_by)
     return result

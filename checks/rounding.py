@@ -21,9 +21,13 @@ _POOL = 2**16 + 1
 
 
 def relative_error(evidence: Evidence) -> float:
+    return training_error(evidence.dtype, evidence.setting.Q)
+
+
+def training_error(dtype: str, local_steps: int) -> float:
     """256 units in the last place of float64 or 16 of float32, and more over many local steps."""
-    unit = max(256 * float(np.finfo(np.float64).eps), 16 * float(np.finfo(evidence.dtype).eps))
-    return unit * max(1, evidence.setting.Q / 16)
+    unit = max(256 * float(np.finfo(np.float64).eps), 16 * float(np.finfo(dtype).eps))
+    return unit * max(1, local_steps / 16)
 
 
 class _Sizes:

@@ -9,6 +9,7 @@ from fedbound.checks import statistics
 from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.evidence import Evidence, NotMeasured
 from fedbound.checks.judge import Reading, read
+from fedbound.checks.procedures import own_procedure
 from fedbound.checks.results import Result, Verdicts
 from fedbound.checks.sides import ClaimError, OutOfScope, Sides, evaluate, rests_on
 from fedbound.checks.stored import stored_evidence, with_estimates
@@ -34,7 +35,7 @@ def check_run(run: RunFolder, claims: Sequence[Claim]) -> Verdicts:
     else:
         proven = evidence.setting
         evidence = replace(evidence, setting=with_estimates(run, evidence) or proven)
-        results = [_check(claim, evidence, proven) for claim in claims]
+        results = [_check(claim, run, evidence, proven) for claim in claims]
     return Verdicts(
         claims=results, false_alarm_level=len(claims) * _READINGS * statistics.REFUTATION_LEVEL
     )
@@ -54,8 +55,10 @@ def _fault(run: RunFolder, evidence: Evidence) -> str | None:
     return None
 
 
-def _check(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
+def _check(claim: Claim, run: RunFolder, evidence: Evidence, proven: Setting) -> Result:
     try:
+        if procedure := own_procedure(claim):
+            return procedure.check(claim, run, proven)
         return _judge(claim, evidence, proven)
     except OutOfScope as reason:
         return Result.of(claim, "out-of-scope", reason=str(reason))
@@ -70,12 +73,6 @@ def _check(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
 
 
 def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
-    if claim.privacy:
-        if claim.privacy.realised_divisor:
-            raise OutOfScope("the run divides by P")
-        if unmet := claim.unmet(proven):
-            raise OutOfScope(unmet)
-        return Result.of(claim, "inconclusive", reason="no single run shows it; `verify` audits it")
     sides = evaluate(claim, evidence)
     if claim.hides_constant:
         return Result.of(claim, "inconclusive", reason="no single run can break an O(·) bound")

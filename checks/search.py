@@ -38,7 +38,7 @@ class Budget(NamedTuple):
     explore: int
     spread: int
     climb: tuple[tuple[int, int], ...]
-    audit_effort: int = 1  # multiplies the trials of a privacy claim
+    audit_effort: int = 1  # multiplies the work on a claim that has a procedure of its own
 
 
 PROFILES = {

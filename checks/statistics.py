@@ -13,6 +13,7 @@ from fedbound.checks.evidence import Array
 
 SUSPICION_LEVEL = 1e-3
 REFUTATION_LEVEL = 1e-12
+FEWEST_INSTANCES = 50
 FEWEST_DRAWS = 10
 FEWEST_DRAWS_TO_REFUTE = 32
 

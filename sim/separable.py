@@ -6,6 +6,7 @@ A stochastic gradient is ∇f_i ± v with a fair sign, so small cases can be enu
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +35,20 @@ _SHAPES: dict[str, tuple[_Elementwise, _Elementwise]] = {
 }
 
 
+class Coefficients(NamedTuple):
+    weights: _Array  # [N, d]
+    centers: _Array  # [N, d]
+    start: _Array  # [d]
+    gradient_noise: _Array  # [d]
+
+
+def coefficients(spec: Objective, seed: int, dtype: str) -> Coefficients:
+    """The numbers that a run really uses: in float64, but as rounded to its dtype."""
+    d = spec.size[1]
+    given = *_weights_and_centers(spec, seed), spec.start or [1] * d, spec.gradient_noise or [0] * d
+    return Coefficients(*(np.asarray(v, dtype).astype(np.float64, copy=False) for v in given))
+
+
 @dataclass
 class _Slopes(Local):
     x: Tensor
@@ -60,12 +75,11 @@ class Separable(Problem):
         self.clients, d = spec.size
         self.shape = spec.shape
         self._phi, self._slope = _SHAPES[spec.shape]
-        given = (*_weights_and_centers(spec, seed), spec.gradient_noise or [0.0] * d)
-        on_host = [torch.tensor(np.asarray(values), dtype=dtype) for values in given]
-        # The constants are those of the problem as rounded to the dtype.
-        self._w, self._c, self._v = (values.double().numpy() for values in on_host)
-        self._weights, self._centers, self._noise = (values.to(device) for values in on_host)
-        self.start = torch.tensor(spec.start or [1.0] * d, dtype=dtype, device=device)
+        given = coefficients(spec, seed, str(dtype).removeprefix("torch."))
+        self._w, self._c, self._v = given.weights, given.centers, given.gradient_noise
+        self._weights, self._centers, self.start, self._noise = (
+            torch.as_tensor(values, dtype=dtype, device=device) for values in given
+        )
         self.tensors = {f"x{k}": (n,) for k, n in enumerate(spec.tensor_sizes or [d])}
         self.sample_width = int(self._v.any())
         self.gradient_cost = d

@@ -21,7 +21,7 @@ from fedbound.checks.search import PROFILES
 from fedbound.sim import engines, mechanism
 from fedbound.sim.draws import Draws, RandomDraws
 from fedbound.sim.protocol import Federated
-from fedbound.theory import descent, update_error
+from fedbound.theory import descent, quadratic, update_error
 from fedbound.theory.accounting import Mechanism
 
 
@@ -55,6 +55,7 @@ CLIP_FIRST = """clipped = mechanism.clip(raw, self.protocol.clip_norm)
 SCALE = "scale = protocol.sigma"
 LOTS = ".random((self.replicates, clients))"
 GATE = "gate = local.norm(u) > protocol.clip_norm"
+STEP = quadratic._Step.__init__
 SHARES = "+= own.sum(1)"
 
 FAULTS = {
@@ -152,6 +153,25 @@ FAULTS = {
     "Eq. 27: optimisation reversed": scaled(theory.eq27, "optimisation", -100, "eq27"),
     "a priori theorem: bias dropped": scaled(
         theory.theorem2_apriori, "bias_sq", 0, "theorem2-apriori"
+    ),
+    "prediction: no finite-population correction": Fault(
+        STEP, "(s.N - s.P) / (s.P * pool)", "1 / s.P", "quadratic-fixed-size"
+    ),
+    "prediction: N for N − 1": Fault(STEP, "max(s.N - 1, 1)", "s.N", "quadratic-fixed-size"),
+    "prediction: Poisson treated as fixed-size": Fault(
+        STEP, 's.sampling == "fixed"', "True", "quadratic-poisson"
+    ),
+    "prediction: privacy noise 2% high": Fault(
+        STEP, "s.sigma * s.S", "1.02 * s.sigma * s.S", "quadratic-fixed-size"
+    ),
+    "prediction: gradient noise 5% low": Fault(
+        STEP, "v**2", "(0.95 * v) ** 2", "quadratic-poisson"
+    ),
+    "prediction: drift dropped": Fault(
+        STEP, "self.a * self.pull - self.rate * self.b", "0", "quadratic-poisson"
+    ),
+    "prediction: cohorts do not amplify variance": Fault(
+        STEP, " + self._square  #", "  #", "quadratic-poisson"
     ),
     "the same noise in every round": Fault(
         Draws._normal, "self.seed, t,", "self.seed, 0,", "theorem1"

@@ -58,11 +58,13 @@ BOUNDED_BELOW = Assumption("f bounded below", lambda s: isfinite(s.f_star))
 
 EXACT_GRADIENTS = Assumption("exact gradients (σ_l = 0)", lambda s: s.sigma_l == 0)
 FIXED_SIZE = Assumption("fixed-size sampling", lambda s: s.sampling == "fixed")
+POISSON = Assumption("Poisson sampling", lambda s: s.sampling == "poisson")
 CLIENT_NOISE = Assumption("noise added by the clients", lambda s: s.noise_at == "clients")
 NO_MASK = Assumption("no mask (sparsity = 0)", lambda s: s.kappa == 1)
 MAGNITUDE_SCORE = Assumption(
     "the magnitude score, or no mask", lambda s: s.score == "magnitude" or s.kappa == 1
 )
+NO_BLUR = Assumption("no BLUR (λ = 0)", lambda s: s.lam == 0)
 UNGATED = Assumption("BLUR's gate always on, or λ = 0", lambda s: s.gate == "always" or s.lam == 0)
 GATED = Assumption("λ > 0 with BLUR's gate in use", lambda s: s.gate == "outside" and s.lam > 0)
 

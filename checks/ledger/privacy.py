@@ -10,8 +10,7 @@ from fedbound.checks.claim import Claim, Comparison, Expected, Finding, PrivacyR
 from fedbound.checks.evidence import Measurements
 from fedbound.checks.sides import OutOfScope
 from fedbound.theory import Setting
-
-_POISSON = theory.Assumption("Poisson sampling", lambda s: s.sampling == "poisson")
+from fedbound.theory.assumptions import POISSON
 
 
 def _no_run_shows_it(m: Measurements, s: Setting) -> Comparison:
@@ -34,7 +33,7 @@ theorem1 = _audited(
     "theorem1",
     "An attack's hit rate ≤ e^ε·(its false-alarm rate) + δ, for every (ε, δ) of the Poisson "
     "accountant, when a user is added or removed",
-    _POISSON,
+    POISSON,
     PrivacyReading("poisson"),
 )
 theorem1_fixed_size = _audited(
@@ -58,7 +57,7 @@ theorem1_fixed_size_repaired = _audited(
 theorem1_realised_divisor = _audited(
     "theorem1-realised-divisor",
     "Theorem 1 with the noisy sum divided by |cohort| (by 1 if it is empty), not by P",
-    _POISSON,
+    POISSON,
     PrivacyReading("poisson", realised_divisor=True),
     Finding(
         "false conclusion",

@@ -1,0 +1,1 @@
+"""Holding the exact prediction for quadratics against many replicates."""

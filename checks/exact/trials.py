@@ -1,0 +1,149 @@
+"""The exact prediction's verdict: on seeded instances, on one instance, and on a stored run."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedbound.checks import statistics
+from fedbound.checks.claim import Claim
+from fedbound.checks.exact.band import CLIPPED, QUANTITIES, Band, Forecast, Samples
+from fedbound.checks.exact.instances import REPLICATES, instances
+from fedbound.checks.experiment import Experiment
+from fedbound.checks.results import Result
+from fedbound.checks.sides import OutOfScope
+from fedbound.sim.config import Config
+from fedbound.sim.draws import RandomDraws
+from fedbound.sim.errors import InputError
+from fedbound.sim.folder import RunFolder
+from fedbound.sim.mechanism import norm
+from fedbound.sim.protocol import Part
+from fedbound.sim.simulation import bind
+from fedbound.theory.setting import Setting
+
+# The widest band that still means something, as a share of the prediction.
+_WIDEST, _WIDEST_STORED = 0.15, 0.25
+_RETRY, _LAST_RETRY = 16, 256  # batches of fresh replicates
+_FEWEST_INSTANCES = 5
+_MOST_WORK = 2**16
+
+
+def verify(claim: Claim, seed: int, effort: int) -> tuple[Result, Config | None]:
+    bands = []
+    for sampling in "fixed", "poisson":
+        for config in instances(sampling, seed, effort):
+            try:
+                bands.append(_settle(claim, config))
+            except OutOfScope:
+                continue
+            if bands[-1].outcome == "broken":
+                return _result(claim, bands, _WIDEST, instances=len(bands)), config
+    if len(bands) < _FEWEST_INSTANCES:
+        reason = f"{len(bands)} instances were in scope, and a verdict takes {_FEWEST_INSTANCES}"
+        return Result.of(claim, "inconclusive", instances=len(bands), reason=reason), None
+    return _result(claim, bands, _WIDEST, instances=len(bands)), None
+
+
+def replay(claim: Claim, config: Config) -> Result:
+    assert config.objective is not None
+    protocol, (clients, d) = config.protocol, config.objective.size
+    work = protocol.rounds * clients * protocol.local_steps * d
+    if config.objective.shape == "quadratic" and work > _MOST_WORK:
+        raise InputError(
+            f"rounds × clients × local_steps × d is over the limit of {_MOST_WORK:,} for a "
+            f"counterexample to {claim.id}; use `run` and `check` on it."
+        )
+    try:
+        return _result(claim, [_settle(claim, config)], _WIDEST, instances=1)
+    except OutOfScope as reason:
+        return Result.of(claim, "out-of-scope", reason=str(reason))
+
+
+def check(claim: Claim, run: RunFolder, s: Setting) -> Result:
+    forecast = Forecast.stored(run.config, s, run.rounds)
+    if unmet := claim.unmet(s):
+        raise OutOfScope(unmet)
+    if run.rounds["grad_norm"].isna().all():
+        return Result.of(claim, "inconclusive", reason="not measured; run with measure_every = 1")
+    band = forecast.band(Samples.stored(run.rounds))
+    return _result(claim, [band], _WIDEST_STORED, instances=band.draws)
+
+
+def _result(claim: Claim, bands: list[Band], widest: float, instances: int) -> Result:
+    band = max(bands, key=lambda b: (b.outcome == "broken", b.surprise.max()))
+    width, cell = max(b.width for b in bands), band.worst
+    where = f"{QUANTITIES[cell[1]]} in round {band.rounds[cell[0]]}"
+    shown: dict[str, Any] = {
+        "lhs": band.observed[cell],
+        "rhs": band.predicted[cell],
+        "margin": band.margin[cell] if math.isfinite(band.margin[cell]) else None,
+        "equality": True,
+        "method": "sampled" if band.sampled else "exact expectation",
+        "instances": instances,
+    }
+    if band.outcome == "broken":
+        return Result.of(claim, "refuted", reason=f"the prediction misses {where}", **shown)
+    if band.outcome == "too few draws":
+        reason = f"a band takes at least {statistics.FEWEST_DRAWS} replicates; use a few hundred"
+    elif band.outcome == "suspect" and (width <= widest or math.isinf(width)):
+        reason = f"{where} is outside the band, but more replicates are needed to be sure"
+    elif math.isinf(width):
+        reason = "no measured round after the start has a gradient above rounding"
+    elif width > widest:
+        reason = f"the band is ±{width:.0%} of the prediction, over {widest:.0%}; add replicates"
+    else:
+        reason = f"in a band of at most ±{width:.1%}" if band.sampled else ""
+        return Result.of(claim, "holds", reason=reason, **shown)
+    return Result.of(claim, "inconclusive", reason=reason, **shown)
+
+
+def _settle(claim: Claim, config: Config) -> Band:
+    """The first band if the prediction is inside it. Else a narrower one, from fresh draws."""
+    experiment = Experiment(config)
+    if unmet := claim.unmet(experiment.setting):
+        raise OutOfScope(unmet)
+    forecast, every_round = Forecast(config, experiment.setting), range(experiment.setting.T + 1)
+    band = forecast.band(_draw(experiment, [config.seed], every_round))
+    if band.outcome == "kept" or not band.sampled:
+        return band
+    seeds = np.random.SeedSequence(config.seed).generate_state(_RETRY + _LAST_RETRY, np.uint64)
+    band = forecast.band(_draw(experiment, seeds[:_RETRY].tolist(), every_round))
+    if band.outcome != "suspect":
+        return band
+    # So many draws are kept for the worst round alone, which can refute but clears no other.
+    worst = band.worst[0]
+    last = forecast.band(_draw(experiment, seeds[_RETRY:].tolist(), range(worst, worst + 1)))
+    return last if last.outcome == "broken" else band
+
+
+def _draw(experiment: Experiment, seeds: list[int], rounds: range) -> Samples:
+    """A batch of replicates for each seed."""
+    values, largest, model_norms = [], [], []
+    for seed in seeds:
+        batch = _batch(experiment, seed, rounds.stop)
+        values.append(batch.values[:, rounds.start :].copy())
+        largest.append(batch.largest[rounds.start :])
+        model_norms.append(batch.model_norm[rounds.start :])
+    return Samples(
+        np.array(rounds), np.concatenate(values), np.max(largest, 0), np.max(model_norms, 0)
+    )
+
+
+def _batch(experiment: Experiment, seed: int, models: int) -> Samples:
+    """The real protocol, with nothing measured but f and ∇f."""
+    config, problem = experiment.config, experiment.problem
+    run = bind(config, problem, RandomDraws(problem, config.protocol, seed, REPLICATES))
+    x, measured = run.start(), []
+    with torch.inference_mode(config.engine != "loop"):
+        for t in range(models):
+            if t:
+                x = run.round(t - 1, x, run.draws.cohort(t - 1), _require_unclipped).next_x
+            at = problem.evaluate(x)
+            measured.append(torch.stack([norm(at.gradient), at.loss, norm(x)]))
+    return Samples.of(np.arange(models), *torch.stack(measured, -1).numpy())
+
+
+def _require_unclipped(part: Part) -> None:
+    if (((part.updates.clipped.alpha < 1) | part.updates.discarded) & part.present).any():
+        raise OutOfScope(CLIPPED)

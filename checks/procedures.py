@@ -1,0 +1,49 @@
+"""Ways of deciding a claim that is not a comparison of measurements, and so cannot be searched."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fedbound.checks.audit.sampled import audit_claim, audit_instance
+from fedbound.checks.claim import Claim
+from fedbound.checks.exact import trials
+from fedbound.checks.results import Result
+from fedbound.checks.sides import OutOfScope
+from fedbound.checks.statistics import FEWEST_INSTANCES
+from fedbound.sim.config import Config
+from fedbound.sim.errors import InputError
+from fedbound.sim.folder import RunFolder
+from fedbound.theory.setting import Setting
+
+
+class Procedure(NamedTuple):
+    """What each command does with the claim."""
+
+    verify: Callable[[Claim, int, int], tuple[Result, Config | None]]  # given a seed and an effort
+    replay: Callable[[Claim, Config], Result]
+    check: Callable[[Claim, RunFolder, Setting], Result]  # may raise OutOfScope
+
+
+def own_procedure(claim: Claim) -> Procedure | None:
+    """None for an ordinary claim."""
+    name = "attack" if claim.privacy else claim.procedure
+    if name is not None and name not in _PROCEDURES:
+        raise InputError(f"claim {claim.id}: no procedure is called {name!r}; leave it out.")
+    return None if name is None else _PROCEDURES[name]
+
+
+def _attack(claim: Claim, seed: int, effort: int) -> tuple[Result, Config | None]:
+    return audit_claim(claim, seed, effort, FEWEST_INSTANCES)
+
+
+def _no_attack_on_one_run(claim: Claim, run: RunFolder, s: Setting) -> Result:
+    if claim.privacy and claim.privacy.realised_divisor:
+        raise OutOfScope("the run divides by P")
+    if unmet := claim.unmet(s):
+        raise OutOfScope(unmet)
+    return Result.of(claim, "inconclusive", reason="no single run shows it; `verify` audits it")
+
+
+_PROCEDURES = {
+    "attack": Procedure(_attack, audit_instance, _no_attack_on_one_run),
+    "band": Procedure(trials.verify, trials.replay, trials.check),
+}
