@@ -47,7 +47,7 @@ def theorem2_repaired(m: Measurements, s: Setting) -> Comparison:
 
 @claim("theorem2-bias", source=_SOURCE, expectation=True, assumes=[theory.SMOOTH, *_FROM_CONSTANTS])
 def theorem2_bias(m: Measurements, s: Setting) -> Comparison:
-    """‖b‖ ≤ √((√κG − S/τ)₊² + (1 − κ)G²) + G(1 − mean_q (1 − λη_l)^q) + Lη_lG(Q − 1)/2,
+    """‖b‖ ≤ √((√κ·G − S/τ)₊² + (1 − κ)G²) + G(1 − mean_q (1 − λη_l)^q) + Lη_lG(Q − 1)/2,
     compared in squares"""
     return at_most(m.bias_sq, theory.bias_bound(s).total ** 2)
 
