@@ -63,7 +63,20 @@ def log_scale(panel: Axes) -> None:
         panel.set_yscale("log", nonpositive="mask")
 
 
+def literal(text: str) -> str:
+    """A user's text as a label. Matplotlib reads $…$ as a formula, and hides _name in a legend."""
+    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + text.replace("$", r"\$")
+
+
+def freeze_layout(figure: Figure) -> None:
+    """Lay the figure out now and never again: that takes longer than drawing it in any format."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+
+
 def data_uri(figure: Figure) -> str:
+    freeze_layout(figure)
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=150)
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -5,12 +5,23 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import seaborn as sns
 
 from fedbound import theory
 from fedbound.analysis import wording
 from fedbound.analysis.illustration import Illustration
-from fedbound.analysis.plotting import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, by_round, two_panels
+from fedbound.analysis.plotting import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    RED,
+    by_round,
+    literal,
+    two_panels,
+)
 from fedbound.checks.accounted import accounted
 from fedbound.checks.audit.release import audit_release, gaussian
 from fedbound.checks.audit.result import Audit
@@ -32,6 +43,18 @@ def run_privacy(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     return [_spent(run, s), _theorem1(run, s)]
 
 
+def spending(run: RunFolder) -> str:
+    """The run's guarantee. An unfinished run has one only for the rounds that it stored."""
+    summary = run.summary
+    if summary.rounds_done:
+        return wording.privacy(summary)
+    stored = run.rounds["epsilon"].max()
+    if not math.isfinite(stored):
+        return "not private"
+    text = wording.guarantee(stored, summary.delta, summary.adjacency, summary.accountant)
+    return f"{text} in its stored rounds"
+
+
 @cache
 def _audit(clip_norm: float, sigma: float, delta: float) -> Audit | None:
     try:
@@ -43,7 +66,9 @@ def _audit(clip_norm: float, sigma: float, delta: float) -> Audit | None:
 def _spent(run: RunFolder, s: theory.Setting) -> Illustration:
     delta = run.summary.delta
     audit = _audit(s.S, s.sigma, delta)
-    caption = f"The run spends {wording.privacy(run.summary)}. "
+    caption = f"The run spends {spending(run)}. "
+    spent = run.rounds.groupby("round")["epsilon"].max()
+    data = [pd.DataFrame({"curve": "spent", "round": spent.index + 1, "δ": delta, "ε": spent})]
     with two_panels() as (figure, left, right):
         by_round(left, run.rounds, "epsilon", None, color=BLUE)
         left.set(title="Privacy spent", ylabel=f"ε at δ = {delta:g}", ylim=(0, None))
@@ -57,12 +82,23 @@ def _spent(run: RunFolder, s: theory.Setting) -> Illustration:
             audited = [least_epsilon(hits, alarms, d) for d in deltas]
             right.plot(deltas, audited, color=BLUE, label="audited: at least")
             right.set(title="One release, attacked", xlabel="δ", ylabel="ε", xscale="log")
+            for name, curve in ("claimed", claimed), ("audited", audited):
+                data.append(
+                    pd.DataFrame({"curve": f"one release, {name}", "δ": deltas, "ε": curve})
+                )
     if audit is None:
         caption += "At this noise level a short audit could show nothing, so none was made."
     else:
         caption += "Right: one release of the installed simulator at this run's S and σ, without "
         caption += "sampling. " + ". ".join(wording.audit(audit))
-    return Illustration("Privacy", figure, caption)
+    violated = audit is not None and audit.violated
+    return Illustration(
+        "Privacy",
+        figure,
+        caption,
+        data=pd.concat(data, ignore_index=True).astype({"round": "Int64"}),
+        finding="An audit of the simulator broke the claimed ε: do not rely on it." * violated,
+    )
 
 
 def _theorem1(run: RunFolder, s: theory.Setting) -> Illustration:
@@ -73,7 +109,9 @@ def _theorem1(run: RunFolder, s: theory.Setting) -> Illustration:
     )
     if s.sampling != "poisson":
         return Illustration(title, None, "Theorem 1 is about Poisson sampling.")
-    sigmas, epsilons = _cached_noise_curve(accounted(run.config.protocol, s.N), s.T, delta, edge)
+    # The curve does not depend on the run's own σ, so runs that differ in it share one.
+    mechanism = replace(accounted(run.config.protocol, s.N), noise_multiplier=1)
+    sigmas, epsilons = _cached_noise_curve(mechanism, s.T, delta, edge)
     sigmas, epsilons = sigmas[epsilons > 0], epsilons[epsilons > 0]
     if len(sigmas) < 2:
         return Illustration(title, None, f"Its range, ε < q²T = {edge:.2g}, is too short to draw.")
@@ -98,7 +136,8 @@ def _theorem1(run: RunFolder, s: theory.Setting) -> Illustration:
         f"smallest c₂ that suffices across the range ε < {edge:.3g} is {least}. A line below the "
         "accountant's asks for too little noise."
     )
-    return Illustration(title, figure, caption)
+    data = pd.DataFrame({"ε": epsilons, "δ": delta, "σ": sigmas, "least c₂": needed})
+    return Illustration(title, figure, caption, data=data)
 
 
 def audited_claims(results: list[Result]) -> Illustration | None:
@@ -111,7 +150,7 @@ def audited_claims(results: list[Result]) -> Illustration | None:
         for k, result in enumerate(audited):
             style = {"color": colors[k % 4], "marker": "X" if result.verdict == "refuted" else "o"}
             claimed, proven = np.reshape(result.epsilons, (-1, 2)).T
-            name = result.id.replace("$", r"\$")
+            name = literal(result.id)
             sns.scatterplot(x=claimed, y=proven, label=name, legend=False, ax=left, **style)
             alarms = [point.false_alarms for point in result.curve]
             excess = [point.hits - point.allowed for point in result.curve]
@@ -131,4 +170,18 @@ def audited_claims(results: list[Result]) -> Illustration | None:
         "above a grey line refutes its claim. The right panel tests every δ at once, so it can "
         "show a violation that the left does not."
     )
-    return Illustration("Privacy claims under attack", figure, caption)
+    return Illustration("Privacy claims under attack", figure, caption, data=_attacks(audited))
+
+
+def _attacks(audited: list[Result]) -> pd.DataFrame:
+    runs = [
+        {"claim": result.id, "panel": "left", "claimed ε": claimed, "audited ε": proven}
+        for result in audited
+        for claimed, proven in result.epsilons
+    ]
+    points = [
+        {"claim": result.id, "panel": "right", **point.model_dump()}
+        for result in audited
+        for point in result.curve
+    ]
+    return pd.DataFrame(runs + points)

@@ -3,13 +3,17 @@
 import re
 from html.parser import HTMLParser
 
+import pandas as pd
 import pytest
 
 import fedbound
 from fedbound import at_most, claim
-from fedbound.analysis import predictions, wording
+from fedbound.analysis import predictions, report, wording
 from fedbound.analysis.chain import proof_chain
-from fedbound.checks.results import Result
+from fedbound.analysis.illustration import Illustration
+from fedbound.analysis.report import render_report
+from fedbound.analysis.sections import Section, distinct_names
+from fedbound.checks.results import Result, Verdicts, write_verdicts
 from fedbound.checks.stored import stored_evidence
 from fedbound.sim.folder import read_run
 
@@ -34,11 +38,16 @@ class Page(HTMLParser):
         return [to for to in self.links if not to.startswith("data:") and to[1:] not in self.ids]
 
 
-def test_the_page_is_self_contained_with_the_verdicts_first(digits_run, tmp_path):
+def test_the_page_is_self_contained_with_the_findings_first(digits_run, tmp_path):
     page = Page(fedbound.report(digits_run, out=tmp_path / "new" / "page.html"))
     assert page.outside_links() == []
-    assert [tag for tag in page.tags if tag in ("table", "img")] == ["table"] + ["img"] * 6
+    assert page.tags.index("table") < page.tags.index("math") < page.tags.index("img")
+    findings = re.search(
+        r"(?s)Key and notation\s+Findings\s+Run: digits(.*?)Run: digits", page.text
+    )[1]
+    assert re.search(r"(?s)test accuracy 0\.\d+ after 200 rounds.*ε = 21\.55", findings)
     assert re.search(r"(?s)Convergence.*Clip gap.*Noise error", page.text)
+    assert "<sub>" not in page.text
     assert "ε = 21.55 at δ = 1e-05 (add or remove one user; PLD accountant)" in page.text
     assert "transcription" in page.text
 
@@ -108,3 +117,46 @@ def test_epsilon_is_shown_rounded_up(digits_run):
 
 def test_sides_that_differ_by_rounding_print_alike():
     assert wording.number(0.5625, 3) == wording.number(0.5625000000000002, 3)
+
+
+def test_folders_of_one_name_are_told_apart_by_their_parents(tmp_path):
+    names = ["a/x/run", "b/x/run", "b/y/run", "b/other"]
+    assert distinct_names([tmp_path / name for name in names]) == [*names[:2], "y/run", "other"]
+
+
+def test_runs_are_compared_by_what_differs(tmp_path):
+    folders = [
+        fedbound.run(separable([[4]], clip_norm=S, measure_every=0), tmp_path / str(S) / "run")
+        for S in (1, 2)
+    ]
+    html = render_report([*folders, folders[0]], export=tmp_path / "export")
+    table = pd.read_csv(tmp_path / "export" / "runs-compared.csv")
+    assert list(table)[:3] == ["run", "clip_norm", "status"]
+    assert table[["run", "clip_norm"]].to_numpy().tolist() == [["1/run", 1], ["2/run", 2]]
+    linked = set(re.findall(r'download="(.*?)"', html))
+    assert linked == {path.name for path in (tmp_path / "export").iterdir()}
+
+
+def test_a_section_needs_only_facts_and_illustrations(tmp_path, monkeypatch):
+    table = pd.DataFrame({"<th>": ["<td>"], "exponent": [2 / 3]})
+    shown = Illustration("Scaling in σ", None, "Fitted.", table, table, finding="It is <2>.")
+    section = Section("Sweep", tmp_path / "grid", {"Points": "12"}, [shown])
+    monkeypatch.setattr(report, "_sections", lambda folder: [section])
+    (tmp_path / "page.html").write_text(render_report([tmp_path], tmp_path), encoding="utf-8")
+    page = Page(tmp_path / "page.html")
+    assert re.search(r"(?s)It is <2>\..*Sweep: grid.*12.*<th>.*<td>.*0\.6667", page.text)
+    assert page.outside_links() == []
+    exported = sorted(path.name for path in tmp_path.glob("*.csv"))
+    assert exported == ["sweep-grid-scaling-in-sigma-data.csv", "sweep-grid-scaling-in-sigma.csv"]
+
+
+def test_surprises_come_before_the_other_findings(tmp_path):
+    verdicts = {"eq24": "refuted", "eq27": "vacuous", "eq28": "refuted", "eq14": "refuted"}
+    results = [Result.of(CLAIMS[name], verdict) for name, verdict in verdicts.items()]
+    write_verdicts(tmp_path, Verdicts(kind="search", claims=results))
+    text = " ".join(Page(fedbound.report(tmp_path)).text.split())
+    assert re.search(
+        r"Findings Not as expected in search \S+ eq14\..*False conclusions \(2\).*eq24, eq28"
+        r".*It drops Eq\. 27's terms.*vacuous \(1\).*eq27 Verdicts",
+        text,
+    )
