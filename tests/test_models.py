@@ -198,6 +198,13 @@ class Counting(nn.Linear):
         return super().forward(x)
 
 
+def spectral():
+    """With a new weight, since the power iteration can reach a fixed point on the first one."""
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+    nn.init.normal_(layer.parametrizations.weight.original)
+    return layer
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
     [
@@ -212,7 +219,7 @@ class Counting(nn.Linear):
             ),
             "'1.running_mean' changes",
         ),
-        (nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)), "weight norm for spectral"),
+        (spectral(), "weight norm for spectral"),
         (Written(lambda m, x: m.b(x - x.mean(0))), "depends on the other rows"),
         (Written(lambda m, x, outer=nn.Linear(4, 4): m.b(outer(x))), "through a lambda"),  # noqa: B008
         (nn.Linear(5, 3), r"fails on a batch of shape \(3, 4\)"),
