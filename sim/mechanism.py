@@ -38,11 +38,17 @@ def quick_norm(vectors: Tensor) -> Tensor:
             runs = vectors[..., :whole].unflatten(-1, (whole // _RUN, _RUN))
             rest = torch.linalg.vector_norm(vectors[..., whole:], dim=-1, keepdim=True)
             norms = norm(torch.cat([torch.linalg.vector_norm(runs, dim=-1), rest], -1))
-        if (
-            1e-12 < norms.numpy().min() <= norms.numpy().max() < 1e18
-        ):  # no square left float32's range
+        if squares_fit(norms):
             return norms
     return norm(vectors)
+
+
+def squares_fit(norms: Tensor) -> bool:
+    """Whether the squares behind these norms are known to have stayed in float32's range."""
+    if not norms.is_cpu:
+        return False
+    least, most = norms.aminmax()
+    return 1e-12 < float(least) <= float(most) < 1e18
 
 
 def safe_norm(vectors: Tensor) -> Tensor:
@@ -75,23 +81,46 @@ def top_mask(scores: Tensor, sizes: Sequence[int], sparsity: float) -> Tensor:
     """
     rounding = 32 * torch.finfo(scores.dtype).eps
     masks = []
-    for part in scores.nan_to_num(nan=0.0).split(list(sizes), dim=-1):
+    for part in scores.nan_to_num(nan=0.0).reshape(-1, sum(sizes)).split(list(sizes), dim=-1):
         keep = kept_entries(part.shape[-1], sparsity)
         cut = _kth_largest(part, keep)
         band = rounding * cut.abs() + _RESIDUE * part.amax(-1, keepdim=True).abs()
-        mask = part >= cut - band
-        if not part.is_cpu or (np.count_nonzero(mask.numpy(), axis=-1) != keep).any():
-            above = part > cut + band
-            places = keep - above.sum(-1, keepdim=True, dtype=torch.int32)
-            mask = above | (mask & ((mask ^ above).cumsum(-1, dtype=torch.int32) <= places))
-        masks.append(mask)
-    return torch.cat(masks, dim=-1)
+        kept = ~_greater(cut - band, part)
+        # A CPU can look for the updates that have a tie to break, and leave the others alone.
+        tied = torch.where(_count(kept)[:, 0] != keep)[0] if part.is_cpu else slice(None)
+        if len(mask := kept[tied]):
+            above = _greater(part[tied], (cut + band)[tied])
+            places = keep - _count(above)
+            kept[tied] = above | (mask & ((mask ^ above).cumsum(-1, dtype=torch.int32) <= places))
+        masks.append(kept)
+    return torch.cat(masks, dim=-1).view(scores.shape)
 
 
 def _kth_largest(scores: Tensor, k: int) -> Tensor:
-    if scores.is_cpu:  # where NumPy's selection is several times faster than torch's
-        return torch.from_numpy(np.partition(scores.numpy(), -k)[..., [-k]])
-    return scores.topk(k, sorted=False).values.amin(-1, keepdim=True)
+    if not scores.is_cpu:
+        return scores.topk(k, sorted=False).values.amin(-1, keepdim=True)
+    # NumPy's selection is several times faster than torch's, but twenty times slower among many
+    # zeros. Positive floats rank as their bits do, so the smallest are lifted to distinct integers.
+    values, integers = scores.numpy(), f"i{scores.element_size()}"
+    keys = np.maximum(values.view(integers), np.arange(values.shape[1], dtype=integers))
+    keys.partition(-k)
+    cut, lifted = keys[:, -k].view(values.dtype).copy(), keys[:, -k] < values.shape[1]
+    cut[lifted] = np.sort(values[lifted])[:, -k]
+    return torch.from_numpy(cut[:, None])
+
+
+def _greater(a: Tensor, b: Tensor) -> Tensor:
+    """On a CPU, NumPy compares several times faster."""
+    return torch.from_numpy(a.numpy() > b.numpy()) if a.is_cpu else a > b
+
+
+def _count(mask: Tensor) -> Tensor:
+    return mask.view(torch.uint8).sum(-1, keepdim=True, dtype=torch.int32)
+
+
+def sparsify(updates: Tensor, mask: Tensor) -> Tensor:
+    """M∘u, for a finite u. A product with bytes is several times faster than `where`."""
+    return updates * mask.view(torch.uint8)
 
 
 class Clipped(NamedTuple):

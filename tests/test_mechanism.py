@@ -222,5 +222,17 @@ def test_the_mask_keeps_each_tensors_best(tensors, percent):
     assert mechanism.top_mask(flat, [len(t) for t in tensors], percent / 100).tolist() == expected
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("unit", ["eps", "smallest_subnormal"])
+def test_the_mask_ranks_each_update_alone_among_zeros_and_tiny_scores(dtype, unit):
+    rng = np.random.default_rng(0)
+    kept_above_zero = rng.random((6, 500)) < np.linspace(0, 1, 6)[:, None]
+    scores = (rng.integers(1, 900, (6, 500)) * kept_above_zero).astype(dtype)
+    scores *= getattr(np.finfo(dtype), unit)
+    expected = (-scores).argsort(kind="stable").argsort() < 250
+    mask = mechanism.top_mask(torch.from_numpy(scores).view(2, 3, 500), [500], 0.5)
+    assert mask.flatten(0, 1).tolist() == expected.tolist()
+
+
 def test_a_half_rounds_up_although_floats_would_round_it_down():
     assert mechanism.kept_entries(15, 0.9) == 2
