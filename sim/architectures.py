@@ -26,20 +26,27 @@ def image_shape(shape: Shape, kind: str) -> Shape:
     )
 
 
+def channels_last(rows: Tensor, shape: Shape) -> Tensor:
+    """Rows as images, in the layout in which convolutions are much faster."""
+    channels, *sides = shape
+    pixels = rows.reshape(-1, *shape).movedim(1, -1).flatten(1)
+    return pixels.view(-1, *sides, channels).movedim(-1, 1)
+
+
 class _Images(nn.Module):
     def __init__(self, shape: Shape):
         super().__init__()
         self.shape = shape
 
     def forward(self, rows: Tensor) -> Tensor:
-        """Laid out with the channels last, in which convolutions are much faster."""
-        channels, *sides = self.shape
-        pixels = rows.reshape(-1, *self.shape).movedim(1, -1).flatten(1)
-        return pixels.view(-1, *sides, channels).movedim(-1, 1)
+        return channels_last(rows, self.shape)
 
 
 def cnn(shape: Shape, classes: int) -> nn.Module:
-    """Convolutions of 32 and 64 channels, pooling, and a dense layer of 128."""
+    """Convolutions of 32 and 64 channels, pooling, and a dense layer of 128.
+
+    `convolutional.py` has its gradient, and must change with it.
+    """
     channels, height, width = shape
     if min(height, width) < 6:
         raise InputError(f"model.kind = 'cnn' takes images of at least 6×6, not {height}×{width}.")

@@ -92,16 +92,16 @@ class Classifier(Problem):
         return [p.view((*x.shape[:-1], *shape)) for p, shape in zip(parts, shapes, strict=True)]
 
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
-        flat = clients.ravel()
         if samples is None:
-            return FullBatches(self, x, flat)
-        rows = self.first_rows[flat, None, None] + self.picks(clients, samples)
-        return Minibatches(self, x, upload(rows.swapaxes(0, 1), x.device))
+            return FullBatches(self, x, clients.ravel())
+        rows = self.drawn_rows(clients, samples).swapaxes(0, 1)
+        return Minibatches(self, x, upload(rows, x.device))
 
-    def picks(self, clients: Indices, samples: Uniforms) -> Indices:
-        """[R·C, gradients, B]: which of its own rows each client draws."""
-        picks = (samples * self.counts[clients][..., None, None]).astype(np.int64)
-        return picks.reshape(-1, *samples.shape[2:])
+    def drawn_rows(self, clients: Indices, samples: Uniforms) -> Indices:
+        """[R·C, gradients, B]: the rows that the clients draw, each from its own."""
+        owners = clients.reshape(-1, 1, 1)
+        picks = samples.reshape(-1, *samples.shape[-2:]) * self.counts[owners]
+        return self.first_rows[owners] + picks.astype(np.int64)
 
     def rows(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
@@ -160,13 +160,13 @@ class Classifier(Problem):
         return max(1, _AT_ONCE.get(self.labels.device.type, _AT_ONCE_ON_GPU) // self.row_cost)
 
     def _passes(self, x: Tensor, rows: int) -> Iterator[Block]:
-        """Blocks of models and rows. A model's own gradient counts as so many rows."""
+        """Blocks of models and rows, with room for the activations and the models' gradients."""
         return blocks(len(x), rows, min(self.rows_at_once, rows * max(1, 2**22 // x.shape[-1])))
 
     def _own_rows(self, client: int, sample: Uniforms | None) -> Indices:
-        count = self.counts[client]
-        picks = np.arange(count) if sample is None else (sample * count).astype(np.int64)
-        return self.first_rows[client] + picks
+        if sample is None:
+            return self.first_rows[client] + np.arange(self.counts[client])
+        return self.drawn_rows(np.array(client), sample[None]).ravel()
 
 
 def losses(logits: Tensor, labels: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ MOST_PARAMETERS = 10**8
 
 
 class Dense(Classifier):
-    uses_autograd = False
+    uses_autograd, by_hand = False, True
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Dense(Classifier):
 class VectorisedDense(Dense):
     """The same model, with its gradients by `vmap`."""
 
-    uses_autograd = True
+    uses_autograd, by_hand = True, False
     gradients = Classifier.gradients
 
 

@@ -49,16 +49,16 @@ def train_batched(
     offsets, gradients, gates, grad_norms = [], [], [], []
     for q in range(protocol.local_steps):
         g = local.gradient(u, q)
-        if protocol.blur and protocol.blur_gate == "outside":
-            gate = local.norm(u) > protocol.clip_norm
+        if q and protocol.blur and protocol.blur_gate == "outside":
+            gate = local.beyond(u, protocol.clip_norm)
         if keep_path:
             offsets.append(local.expand(u).clone())
             gradients.append(local.expand(g))
             gates.append(gate)
-        if protocol.blur:
+        if q and protocol.blur:
             u *= (1 - protocol.blur * protocol.local_lr * gate.double()).to(u.dtype)[..., None]
         u.sub_(g, alpha=protocol.local_lr)
-        grad_norms.append(local.gradient_norm(g))
+        grad_norms.append(local.norm(g))
     update, path, last = local.expand(u), None, None
     if keep_path:
         path = Path(*(torch.stack(v, 2) for v in ([*offsets, update], gradients, gates)))

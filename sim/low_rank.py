@@ -1,27 +1,29 @@
 """Training a wide first layer in the span of the rows that a client sees.
 
-That layer's gradient is EX, for errors E and rows X, so its update is AX for some small A. The
-steps need only A and the rows' Gram matrix XXᵀ, and the update is formed once, at the end.
+That layer's gradient is EᵀX, for errors E and rows X, so its update is AᵀX for some small A. The
+steps need only A and GA, for the rows' Gram matrix G = XXᵀ: GA is what the update adds to the rows'
+outputs, and ⟨A, GA⟩ is its squared norm. The update is formed once, at the end.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedbound.sim.blocks import blocks
 from fedbound.sim.config import Protocol
 from fedbound.sim.dense import Dense, backpropagate
 from fedbound.sim.devices import upload
-from fedbound.sim.mechanism import quick_norm
+from fedbound.sim.mechanism import norm, quick_norm, squares_fit
 from fedbound.sim.problem import Indices, Local, Uniforms
 
 _SMALLEST_LAYER = 2**12
 _PASS = 40  # multiplications that take as long as a step's passes over one stored number
+_GROUP = 2**16  # numbers in the rows that a CPU multiplies at once, and keeps in its cache
 
 
-def pays(widths: Sequence[int], most_rows: int, protocol: Protocol) -> bool:
+def pays(widths: Sequence[int], counts: Indices, protocol: Protocol) -> bool:
     """Whether it takes clearly less work. Full batches keep the plain form.
 
     Their gradients cancel near an optimum, where norms from a Gram matrix would lose digits.
@@ -29,83 +31,131 @@ def pays(widths: Sequence[int], most_rows: int, protocol: Protocol) -> bool:
     (inputs, outputs), steps, batch = widths[:2], protocol.local_steps, protocol.batch_size
     if batch is None or steps < 2 or inputs * outputs < _SMALLEST_LAYER:
         return False
-    rank = min(most_rows, protocol.gradients_per_client * batch)
+    ranks = counts * (1 - (1 - 1 / counts) ** (protocol.gradients_per_client * batch))  # expected
     plain = steps * inputs * outputs * (2 * batch + _PASS)
-    setup = rank * inputs * (2 * outputs + rank)
-    return 1.5 * (setup + steps * rank * outputs * (rank + 2 * batch + _PASS)) < plain
+    setup = np.mean(ranks * inputs * (2 * outputs + ranks))
+    return bool(1.5 * (setup + steps * ranks.max() * outputs * (3 * batch + 2 * _PASS)) < plain)
 
 
 class LowRankDense(Dense):
-    exact_norms = False  # in float64, for BLUR's gate, which is checked against the update itself
+    steps = 1  # minibatches that a client draws
+
+    @property
+    def gradient_cost(self) -> int:  # type: ignore[override]
+        """With the rows, their Gram matrix, and the coordinates of u and of a gradient."""
+        rank = min(int(self.counts.max()), self.steps * self.sample_width)
+        return super().gradient_cost + rank * (self.widths[0] + 2 * rank + 4 * self.widths[1])
 
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
         if samples is None:
             return super().local(x, clients, samples)
-        picks, flat = self.picks(clients, samples), clients.reshape(-1, 1)
-        drawn, most = math.prod(picks.shape[1:]), self.counts[flat].max()
-        if most <= drawn:  # X is all of a client's rows, padded with repeats that are never picked
-            basis = np.arange(most) % self.counts[flat]
-        else:  # X is its minibatches, one after another
-            basis = picks.reshape(-1, drawn)
-            picks = np.tile(np.arange(drawn), len(picks)).reshape(picks.shape)
-        rows = upload(self.first_rows[flat] + basis, x.device)
-        return _Span(self, x, rows, upload(picks.swapaxes(0, 1), x.device))
+        return _Span(self, x, self.drawn_rows(clients, samples))
+
+
+def _distinct(drawn: Indices) -> tuple[Indices, Indices, Indices]:
+    """Each client's distinct rows, padded with repeats; their number; and each draw's place."""
+    flat, client = drawn.reshape(len(drawn), -1), np.arange(len(drawn))[:, None]
+    order = flat.argsort(1)
+    ordered, places = flat[client, order], np.empty_like(flat)
+    counted = (np.diff(ordered, prepend=-1) != 0).cumsum(1)
+    basis = ordered[:, :1].repeat(counted.max(), 1)
+    basis[client, counted - 1], places[client, order] = ordered, counted - 1
+    return basis, counted[:, -1], places.reshape(drawn.shape)
 
 
 class _Span(Local):
-    """The coordinates are A [outputs, rank], and then the other tensors as they are."""
+    """The coordinates are A and GA, each [rank, outputs], and then the other tensors as they are.
 
-    def __init__(self, problem: LowRankDense, x: Tensor, rows: Tensor, picks: Tensor):
-        features, labels = problem.rows(rows)
-        weight, *rest = problem.split(x)
-        clients, rank = rows.shape
-        self._inputs = features.flatten(2)
-        by_replicate = self._inputs.view(len(x), -1, self._inputs.shape[-1])
-        self._at_x = by_replicate.bmm(weight.mT).view(clients, rank, -1)
-        exact = self._inputs.double() if problem.exact_norms else self._inputs
-        self._metric = exact.bmm(exact.mT)
-        self._gram = self._metric.to(x.dtype)
-        self._rest = x[:, None, weight[0].numel() :]
-        self._points = x.new_empty((len(x), clients // len(x), self._rest.shape[-1]))
+    Products with X are taken for a few clients at a time, over no more rows than those have.
+    """
+
+    def __init__(self, problem: LowRankDense, x: Tensor, drawn: Indices):
+        basis, ranks, places = _distinct(drawn)
+        (clients, rank), (inputs, outputs) = basis.shape, problem.widths[:2]
+        (weight, *rest), rows = problem.split(x), upload(basis, x.device)
+        features, columns = problem.features.flatten(1), clients // len(x)
+        at_x, table = x.new_zeros((clients, rank, outputs)), x.new_zeros((clients, rank, 2 * rank))
+        self._groups: list[tuple[slice, Tensor]] = []
+        at_once = min(_GROUP // (rank * inputs), columns) if x.is_cpu else columns
+        for replicates, some in blocks(len(x), columns, at_once):
+            first = replicates.start * columns
+            group = slice(first + some.start, first + some.stop)
+            used = int(ranks[group].max())
+            own = features.index_select(0, rows[group, :used].flatten()).view(-1, used, inputs)
+            at_x[group, :used] = own @ weight[replicates.start].T
+            table[group, :used, rank : rank + used] = own.bmm(own.mT)
+            self._groups.append((group, own))
+        # Row j of [I G] takes the error on row j to the coordinates A and GA.
+        table.diagonal(dim1=1, dim2=2).fill_(1)
+        self._trace = table.diagonal(rank, 1, 2).sum(-1, dtype=torch.float64).view(len(x), -1)
+        self._table, self._at_x = table.flatten(0, 1), at_x.flatten(0, 1)
+        places += rank * np.arange(clients)[:, None, None]
+        self._places = upload(places.swapaxes(0, 1), x.device).flatten(1).unbind()
+        self._labels = problem.labels.take(upload(drawn.swapaxes(0, 1), x.device)).unbind()
+        self._weights = x.new_full((clients, drawn.shape[-1]), 1 / drawn.shape[-1])
+        self._rest = x[:, None, inputs * outputs :]
+        self._points = x.new_empty((len(x), columns, self._rest.shape[-1]))
         parts = self._points.flatten(0, 1).split([t[0].numel() for t in rest], dim=1)
         self._tensors = [p.unflatten(1, t.shape[1:]) for p, t in zip(parts, rest, strict=True)]
-        self._size = rank * weight.shape[1]
-        self.width = self._size + self._rest.shape[-1]
-        # A product with one-hot rows picks and adds back, in an order that a GPU keeps too.
-        self._choose = x.new_zeros((*picks.shape, rank)).scatter_(-1, picks[..., None], 1).unbind()
-        self._labels = labels.expand(len(picks), -1, -1).gather(2, picks).unbind()
-        self._weights = x.new_full(picks.shape[1:], 1 / picks.shape[-1])
+        self._rank, self._inputs, self._outputs = rank, inputs, outputs
+        self._sizes = [rank * outputs, rank * outputs, self._rest.shape[-1]]
+        self._reach = torch.zeros_like(self._trace)
+        self.width = sum(self._sizes)
 
     def gradient(self, u: Tensor, q: int) -> Tensor:
-        choose, (a, others) = self._choose[q], self._parts(u)
+        (_, moved, others), shape = u.split(self._sizes, -1), (*self._weights.shape, -1)
         torch.add(self._rest, others, out=self._points)
-        products = choose.bmm(self._gram)
-        first = self._at_x.mT.bmm(choose.mT).baddbmm_(a, products.mT)
+        chosen = self._table.index_select(0, self._places[q]).view(shape)
+        first = self._at_x.index_select(0, self._places[q]).view(shape)
+        first.baddbmm_(chosen[..., : self._rank], moved.view(len(first), self._rank, -1))
+        first = first.mT.contiguous()
         error, later, _ = backpropagate(first, self._tensors, self._labels[q], self._weights)
-        self._last_step = error, products.bmm(choose.mT)
-        return torch.cat([error.bmm(choose).flatten(1), *later], dim=1).view(u.shape)
+        return torch.cat([chosen.mT.bmm(error.mT).flatten(1), *later], dim=1).view(u.shape)
 
     def norm(self, vectors: Tensor) -> Tensor:
-        a, others = self._parts(vectors)
-        return _norm(a.to(self._metric.dtype), self._metric, others)
+        a, moved, others = vectors.split(self._sizes, -1)
+        first = (a * moved).sum(-1).double().sqrt_()
+        if not squares_fit(first):  # a saturated softmax leaves errors whose squares underflow
+            peak = a.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(a.dtype).tiny)
+            squares = (a / peak).double().mul_(moved / peak).sum(-1)
+            first = squares.clamp_(min=0).sqrt_().mul_(peak[..., 0])
+        return first.hypot_(quick_norm(others))
 
-    def gradient_norm(self, gradient: Tensor) -> Tensor:
-        """Through the minibatch's own, smaller Gram matrix."""
-        return _norm(*self._last_step, self._parts(gradient)[1])
+    def beyond(self, u: Tensor, radius: float) -> Tensor:
+        """The update itself decides wherever the rounding of ⟨A, GA⟩ could.
+
+        An entry of G sums `inputs` products. GA has summed minibatches for all the steps so far,
+        which add up to at most twice the sum of the sizes of A, and so it must see every step.
+        """
+        if not u.is_cpu:
+            return norm(self.expand(u)) > radius
+        size, estimate = quick_norm(u[..., : self._sizes[0]]), self.norm(u)
+        self._reach += size
+        roundings = (self._inputs + 64) * size + (2 * self._weights.shape[1] + 8) * self._reach
+        doubt = torch.finfo(u.dtype).eps / 2 * self._trace * size * roundings
+        unsure = ~((estimate**2 - radius**2).abs_() >= doubt).flatten().numpy()
+        if unsure.any():
+            flat, norms = u.flatten(0, 1), estimate.view(-1)
+            for group, rows in self._groups:
+                if unsure[group].any():
+                    others = flat[group, -self._sizes[2] :]
+                    first = self._coefficients(flat[group], rows).bmm(rows).flatten(1)
+                    norms[group] = norm(first).hypot_(norm(others))
+        return estimate > radius
 
     def expand(self, vectors: Tensor) -> Tensor:
-        a, others = self._parts(vectors)
-        return torch.cat([a.bmm(self._inputs).view(*others.shape[:2], -1), others], dim=-1)
+        flat, size = vectors.flatten(0, 1), self._outputs * self._inputs
+        full = flat.new_empty((len(flat), size + self._sizes[2]))
+        full[:, size:] = flat[:, -self._sizes[2] :]
+        layers = full[:, :size].unflatten(1, (self._outputs, self._inputs))
+        for group, rows in self._groups:
+            a = self._coefficients(flat[group], rows)
+            if len(rows) == 1:  # a batch of several is slow to write with gaps
+                torch.bmm(a, rows, out=layers[group])
+            else:
+                layers[group] = a.bmm(rows)
+        return full.unflatten(0, vectors.shape[:2])
 
-    def _parts(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        a, others = vectors.split([self._size, self.width - self._size], dim=-1)
-        return a.view(len(self._gram), -1, self._gram.shape[1]), others
-
-
-def _norm(a: Tensor, gram: Tensor, others: Tensor) -> Tensor:
-    """A saturated softmax leaves errors whose squares would underflow, so they are scaled first."""
-    peak = a.abs().amax((1, 2), keepdim=True).clamp_(min=torch.finfo(a.dtype).tiny)
-    a = a / peak
-    squares = a.bmm(gram).mul_(a).sum(-1).sum(-1, dtype=torch.float64)
-    first = squares.clamp_(min=0).sqrt_().mul_(peak.flatten())
-    return first.view(others.shape[:2]).hypot_(quick_norm(others))
+    def _coefficients(self, flat: Tensor, rows: Tensor) -> Tensor:
+        """Aᵀ for a group's rows."""
+        return flat[:, : rows.shape[1] * self._outputs].unflatten(1, (-1, self._outputs)).mT

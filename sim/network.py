@@ -39,13 +39,14 @@ class Network(Classifier):
         with full_precision():
             self._vetted = Vetted(self._plain, start, rows, data.classes)
             self.row_cost, self.draws_its_own = self._vetted.row_cost, self._vetted.random
-            self.unbatchable = self._why_not_batched(start, rows)
+            self.unbatchable = None if self.by_hand else self._why_not_batched(start, rows)
         self.start = start.to(device)
         if device != trial_device:
             self._plain, self._swapped = (WorkingCopy(self._original, device) for _ in range(2))
         # On a CPU, vmap's grouped convolutions are slower than plain ones.
         convolves = any(isinstance(m, nn.modules.conv._ConvNd) for m in module.modules())
-        self.prefers_loop = self.unbatchable is not None or (convolves and device.type == "cpu")
+        slow = convolves and device.type == "cpu" and not self.by_hand
+        self.prefers_loop = self.unbatchable is not None or slow
 
     def logits(self, tensors: list[Tensor], features: Tensor) -> Tensor:
         parameters = dict(zip(self.tensors, tensors, strict=True))

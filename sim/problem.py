@@ -66,9 +66,9 @@ class Local(ABC):
     def norm(self, vectors: Tensor) -> Tensor:
         return quick_norm(vectors)
 
-    def gradient_norm(self, gradient: Tensor) -> Tensor:
-        """Of the one that `gradient` last returned."""
-        return self.norm(gradient)
+    def beyond(self, u: Tensor, radius: float) -> Tensor:
+        """BLUR's gate, ‖u‖ > radius, asked after each step in turn."""
+        return self.norm(u) > radius
 
     def expand(self, vectors: Tensor) -> Tensor:
         """As parameters [R, C, d]."""
@@ -85,6 +85,7 @@ class Problem(ABC):
     gradient_cost: int  # numbers held at once for one client's gradient
     draws_its_own = False  # whether it also uses torch's generator, as dropout does
     uses_autograd = True  # other than in the loop engine
+    by_hand = False  # whether `local` runs no module and no autograd, so that threads can share it
     prefers_loop = False  # whether to train one client at a time
     notes: Sequence[str] = ()  # what a user should know of it before a run
 

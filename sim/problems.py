@@ -12,6 +12,7 @@ from torch import nn
 from fedbound.sim import architectures, low_rank
 from fedbound.sim.config import Config, Model
 from fedbound.sim.config_file import in_memory
+from fedbound.sim.convolutional import Convolutional
 from fedbound.sim.data import Federation, federation_from_memory, load_federation
 from fedbound.sim.dense import Dense, VectorisedDense
 from fedbound.sim.devices import find_device, seeded
@@ -51,7 +52,9 @@ def build_problem(
     else:
         with seeded(int(generator(config.seed, 0, Purpose.START).integers(2**63)), device):
             built = _module(model.kind, data, notes) if module is None else module
-            problem = Network(data, built, config.protocol.batch_size, dtype, device)
+            by_hand = model.kind == "cnn" and module is None and device.type == "cpu"
+            network = Convolutional if by_hand and config.engine != "vmap" else Network
+            problem = network(data, built, config.protocol.batch_size, dtype, device)
         if problem.unbatchable and config.engine != "loop":
             if config.engine != "auto":
                 raise InputError(
@@ -73,10 +76,10 @@ def _dense(
     if config.engine == "vmap":
         return VectorisedDense(*arguments)
     widths = [math.prod(data.features.shape[1:]), *hidden, data.classes]
-    if not low_rank.pays(widths, data.counts.max(), protocol):
+    if not low_rank.pays(widths, data.counts, protocol):
         return Dense(*arguments)
     problem = low_rank.LowRankDense(*arguments)
-    problem.exact_norms = protocol.blur > 0 and protocol.blur_gate == "outside"
+    problem.steps = protocol.gradients_per_client
     return problem
 
 

@@ -1,10 +1,12 @@
 """One round of DP-FedAvg with BLUR and LUS: sample, train, sparsify, clip, add noise, step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fedbound.sim import mechanism
@@ -12,8 +14,11 @@ from fedbound.sim.blocks import Block, blocks
 from fedbound.sim.config import Protocol
 from fedbound.sim.devices import upload
 from fedbound.sim.draws import Cohort, Draws, Purpose
-from fedbound.sim.engines import Engine, Trained
+from fedbound.sim.engines import Engine, Trained, train_batched
+from fedbound.sim.lanes import side_by_side
 from fedbound.sim.problem import Indices, Problem, Uniforms
+
+_SMALL_ROUND = 2**19  # numbers, up to which one thread is faster than several
 
 
 class Updates(NamedTuple):
@@ -68,7 +73,7 @@ class Federated:
             score = raw if trained.last_gradient is None else trained.last_gradient * raw
             sizes = [math.prod(shape) for shape in self.problem.tensors.values()]
             mask = mechanism.top_mask(score.abs(), sizes, self.protocol.sparsity)
-            masked = raw.where(mask, 0)
+            masked = mechanism.sparsify(raw, mask)
         clipped = mechanism.clip(masked, self.protocol.clip_norm)
         return Updates(trained, discarded, raw, mask, masked, clipped)
 
@@ -89,16 +94,31 @@ class Federated:
         elif scale:
             once = self.draws.noise(t, 1)(Block(slice(0, len(x)), slice(0, 1)))
             noise = mechanism.server_noise(once[:, 0], scale)
-        for block in blocks(len(x), slots, self.clients_at_once):
-            start, clients, members = x[block.rows], cohort.clients[block], present[block]
+
+        def train(block: Block) -> Updates:
             samples = None if cohort.samples is None else cohort.samples[block]
             with self.draws.for_problem(t, Purpose.BATCHES, block):
-                updates, own = self.updates(start, clients, samples, keep_path), None
-            total[block.rows] += mechanism.cohort_sum(updates.clipped.update, members)
-            if by_clients:
-                own = mechanism.client_noise(standard(block), shares[block])
-                noise[block.rows] += own.sum(1)
-            watch(Part(block, clients, members, updates, own))
+                return self.updates(x[block.rows], cohort.clients[block], samples, keep_path)
+
+        parts = list(blocks(len(x), slots, self.clients_at_once))
+        with self._each(train, parts) as trained:
+            for block, updates in zip(parts, trained, strict=True):
+                members, own = present[block], None
+                total[block.rows] += mechanism.cohort_sum(updates.clipped.update, members)
+                if by_clients:
+                    own = mechanism.client_noise(standard(block), shares[block])
+                    noise[block.rows] += own.sum(1)
+                watch(Part(block, cohort.clients[block], members, updates, own))
         aggregate = mechanism.average(total, protocol.cohort_size)
         noise = mechanism.average(noise, protocol.cohort_size)
         return Round(x, aggregate, noise, x + protocol.server_lr * (aggregate + noise))
+
+    def _each(
+        self, train: Callable[[Block], Updates], parts: list[Block]
+    ) -> AbstractContextManager[Iterator[Updates]]:
+        """The blocks' updates in order, from several threads if the problem allows it."""
+        problem = self.problem
+        if not (problem.by_hand and problem.start.is_cpu and self.engine is train_batched):
+            return nullcontext(map(train, parts))
+        numbers = len(parts) * math.prod(parts[0].shape) * problem.gradient_cost
+        return side_by_side(train, parts, torch.get_num_threads() if numbers > _SMALL_ROUND else 1)

@@ -54,8 +54,8 @@ CLIP_FIRST = """clipped = mechanism.clip(raw, self.protocol.clip_norm)
         clipped = clipped._replace(update=mask * clipped.update, norm_before=before)"""
 SCALE = "scale = protocol.sigma"
 LOTS = ".random((self.replicates, clients))"
-GATE = "gate = local.norm(u) > protocol.clip_norm"
 STEP = quadratic._Step.__init__
+GATE = "gate = local.beyond(u, protocol.clip_norm)"
 SHARES = "+= own.sum(1)"
 
 FAULTS = {

@@ -1,5 +1,9 @@
 """The batched engine against the reference, and both against a plain NumPy round."""
 
+from dataclasses import replace
+from threading import active_count, current_thread
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedbound.sim.blocks import Block
+from fedbound.sim import architectures, low_rank, protocol
+from fedbound.sim.blocks import Block, blocks
 from fedbound.sim.config_file import parse_config
+from fedbound.sim.convolutional import Convolutional
+from fedbound.sim.data import load_federation
+from fedbound.sim.devices import threads
+from fedbound.sim.engines import train_batched
+from fedbound.sim.lanes import side_by_side
 from fedbound.sim.low_rank import LowRankDense
 from fedbound.sim.quantities import Detail
 from fedbound.sim.simulation import simulate
@@ -99,13 +109,70 @@ def uneven_rows(seed, shape, largest):
 
 
 @settings(max_examples=40)
-@given(options(4), st.sampled_from([1, 3]), st.sampled_from([3, 40]))
-def test_a_wide_layer_trains_the_same_in_the_span_of_its_rows(keys, batch_size, largest):
+@given(options(4), st.sampled_from([1, 3]), st.sampled_from([3, 40]), st.sampled_from([1, 2**16]))
+def test_a_wide_layer_trains_the_same_in_the_span_of_its_rows(keys, batch_size, largest, group):
     keys |= {"local_steps": keys["local_steps"] + 1, "batch_size": batch_size}
     tables = in_memory(model={"kind": "mlp", "hidden": [14]}, **keys)
     rows = uneven_rows(keys["seed"], (300,), largest)
     assert isinstance(prepared(tables, rows=rows).problem, LowRankDense)
+    with patch.object(low_rank, "_GROUP", group):
+        ours = records(tables, rows=rows)
+    assert_same_runs(ours, records(tables | {"engine": "loop"}, rows=rows))
+
+
+@pytest.mark.parametrize("side", [-1e-5, 1e-5])
+def test_the_gate_follows_the_update_itself_where_the_gram_matrix_cancels(side):
+    """The rows are nearly the same, with opposite labels, so ‖u‖ is far below its terms."""
+    x = 30 + 0.01 * np.random.default_rng(0).normal(size=(2, 2100))
+    rows = {"x": x, "y": np.arange(2), "client": np.zeros(2, int)}
+    tables = in_memory(cohort_size=1, batch_size=2, dtype="float32")
+    problem = prepared(tables, rows=rows).problem
+    assert isinstance(problem, LowRankDense)
+    local = problem.local(problem.start[None], np.zeros((1, 1), int), np.array([[[[0.1, 0.9]]]]))
+    u = local.gradient(torch.zeros(1, 1, local.width), 0)
+    length = local.expand(u).double().norm().item()
+    assert local.norm(u).item() != pytest.approx(length, rel=1e-3)
+    assert local.beyond(u, length * (1 + side)).item() == (side < 0)
+
+
+@settings(max_examples=12)
+@given(options(4), st.sampled_from([None, 1, 3]), st.sampled_from([(36,), (7, 9), (3, 8, 7)]))
+def test_the_cnn_trains_the_same_by_hand(keys, batch_size, shape):
+    tables = in_memory(model={"kind": "cnn"}, batch_size=batch_size, **keys | {"rounds": 1})
+    rows = uneven_rows(keys["seed"], shape, 6)
+    assert prepared(tables, rows=rows).engine is train_batched
     assert_same_runs(records(tables, rows=rows), records(tables | {"engine": "loop"}, rows=rows))
+
+
+@pytest.mark.parametrize("model", [{"kind": "mlp", "hidden": [200]}, {"kind": "cnn"}])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_blocks_side_by_side_give_the_same_bits_as_one_thread(model, mode, monkeypatch):
+    monkeypatch.setattr(protocol, "_SMALL_ROUND", 0)
+    keys = {"blur": 2, "sparsity": 0.5, "replicates": 2, "dtype": "float32"}
+    run = prepared(digits(model=model, block_megabytes=0.01, noise_at="clients", **keys))
+    runs, names = [], set()
+    local = run.problem.local
+    run.problem.local = lambda *given: (names.add(current_thread().name), local(*given))[1]
+    for count in 1, 2:
+        with threads(count), mode():
+            runs.append([(r.next_x, r.measured) for r in simulate(run, lambda _: Detail.STEPS)])
+            assert torch.get_num_threads() == count
+    assert len(names) > 1
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_a_failing_block_stops_the_lanes_and_restores_the_pool():
+    started, before = [], active_count()
+
+    def work(block):
+        started.append(block)
+        return 1 / block.columns.start
+
+    with threads(2):
+        with pytest.raises(ZeroDivisionError), side_by_side(work, [*blocks(1, 99, 1)], 2) as each:
+            list(each)
+        assert (torch.get_num_threads(), active_count()) == (2, before)
+    assert len(started) <= 3
 
 
 @settings(max_examples=25)
@@ -179,6 +246,14 @@ def test_a_measured_round_never_leaves_the_device(tables):
     run = prepared(tables, device=torch.device("meta"))
     record = next(simulate(run, lambda _: EVERYTHING))
     assert {value.device.type for value in (record.next_x, *record.measured.values())} == {"meta"}
+
+
+def test_the_cnn_by_hand_never_leaves_the_device():
+    tables, meta = digits(model={"kind": "cnn"}, **FULL), torch.device("meta")
+    data, module = load_federation(parse_config(tables).data, 0), architectures.cnn((1, 8, 8), 10)
+    problem = Convolutional(data, module, 4, torch.float64, meta)
+    run = replace(prepared(tables, device=meta), problem=problem)
+    assert next(simulate(run, lambda _: EVERYTHING)).next_x.is_meta
 
 
 @pytest.mark.gpu
