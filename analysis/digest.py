@@ -1,5 +1,6 @@
 """The verdicts in a few lines, for the top of the report."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _MEANINGS = {
     "holds": ("Holding", "Nothing broke them, which is evidence and not proof."),
 }
 _MOST_NAMED = 12
+_WORTH_NAMING = re.compile(r"-repaired$|^theorem\d+$")
 
 
 class Line(NamedTuple):
@@ -44,8 +46,8 @@ def expected_lines(verdicts: Verdicts) -> Iterator[Line]:
         if results := [result for result in expected if _kind(result) == kind]:
             count = f"{label} ({len(results)})"
             if kind == "holds" and len(results) > _MOST_NAMED:
-                results = [result for result in results if result.id.endswith("-repaired")]
-                meaning += " Among them are the repairs:" * bool(results)
+                results = [result for result in results if _WORTH_NAMING.search(result.id)]
+                meaning += " Among them:" * bool(results)
             yield Line(results[0].verdict if results else kind, count, meaning, results)
 
 

@@ -93,7 +93,8 @@ def passages(items: list[Item]) -> Iterator[tuple[bool, list[Item]]]:
 
 def _ended(formula: list[Item], prose: list[Item]) -> Iterator[tuple[bool, list[Item]]]:
     if formula and formula[-1].kind == "space":
-        formula, prose = formula[:-1], [formula[-1], *prose]
+        yield from _ended(formula[:-1], formula[-1:])
+        formula = []
     kinds = {item.kind for item in _flat(formula)}
     yield "symbol" in kinds or {"operator", "group"} <= kinds, formula
     yield False, prose

@@ -72,11 +72,11 @@ def distinct_names(folders: Sequence[Path]) -> list[str]:
 
 
 def comparison(runs: dict[str, Section]) -> pd.DataFrame:
-    """A row for each run: the settings in which the runs differ, then the results."""
+    """A row for each run: its results, then the settings in which the runs differ."""
     keys = dict.fromkeys(key for run in runs.values() for key in run.settings)
     differing = [k for k in keys if len({repr(run.settings.get(k)) for run in runs.values()}) > 1]
     rows = [
-        {"run": name, **{key: run.settings.get(key) for key in differing}, **run.results}
+        {"run": name, **run.results, **{key: run.settings.get(key) for key in differing}}
         for name, run in runs.items()
     ]
     return pd.DataFrame(rows, dtype=object).dropna(axis="columns", how="all")
@@ -99,7 +99,7 @@ def _results(run: RunFolder, verdicts: Verdicts) -> dict[str, Any]:
         "test accuracy": summary.final_test_accuracy,
         "ε": summary.epsilon,
         "privacy": spending(run),
-        "unexpected verdicts": len(verdicts.surprises),
+        "surprises": len(verdicts.surprises),
     }
 
 

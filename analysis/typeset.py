@@ -10,6 +10,7 @@ from fedbound.analysis.notation import Item, UnreadableError
 
 # No space inside either dollar and no digit after the last, so that "$5 or $6" is no formula.
 _LATEX = re.compile(r"(\$\$[^$]+\$\$|(?<![\\$])\$(?!\s)[^$]+(?<![\s\\])\$(?!\d))")
+_SYMBOLS = re.compile(r"(?:[ησ]_[lg]|α_i|\b(?:L_f|x_t|f_i))(?![a-z0-9_])")
 _BREAK = Markup("<wbr>")
 
 
@@ -58,6 +59,5 @@ def _prose(items: list[Item]) -> Markup:
 
 
 def symbols(text: str) -> Markup:
-    """Running text with η_l and L_f as they are printed. Names like my_bound or x_1 are left."""
-    index = r"(?:(?<=[α-ω])|(?<=\bL)(?=_f))_([a-z])(?![a-z0-9_])"
-    return Markup(re.sub(index, r"<sub>\1</sub>", str(escape(text))))
+    """Running text with the paper's subscripts, as in η_l. Any other name is left as it is."""
+    return Markup(_SYMBOLS.sub(lambda m: f"{m[0][0]}<sub>{m[0][2]}</sub>", str(escape(text))))

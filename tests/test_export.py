@@ -54,7 +54,7 @@ def test_names_are_safe_and_distinct(tmp_path):
 def test_a_large_table_is_exported_but_not_put_in_the_page(tmp_path):
     table = pd.DataFrame({"x": np.arange(40_000) / 7})
     assert Exports(tmp_path).csv(table, "large") == ("large.csv", None)
-    assert pd.read_csv(tmp_path / "large.csv", float_precision="round_trip").equals(table)
+    assert np.array_equal(np.loadtxt(tmp_path / "large.csv", skiprows=1), table["x"])
 
 
 def test_a_pdf_is_the_same_each_time_and_labels_stay_text():

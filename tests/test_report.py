@@ -131,7 +131,7 @@ def test_runs_are_compared_by_what_differs(tmp_path):
     ]
     html = render_report([*folders, folders[0]], export=tmp_path / "export")
     table = pd.read_csv(tmp_path / "export" / "runs-compared.csv")
-    assert list(table)[:3] == ["run", "clip_norm", "status"]
+    assert list(table)[-2:] == ["surprises", "clip_norm"]
     assert table[["run", "clip_norm"]].to_numpy().tolist() == [["1/run", 1], ["2/run", 2]]
     linked = set(re.findall(r'download="(.*?)"', html))
     assert linked == {path.name for path in (tmp_path / "export").iterdir()}

@@ -103,6 +103,7 @@ def test_a_slash_that_can_be_read_in_two_ways_stays_a_slash(text):
         ("‖x − ‖y‖z‖/2", "⟦‖x−‖y‖z‖ over 2⟧"),
         ("E[x | y]/2 <= 1e-5", "⟦𝔼[x|y] over 2⟧≤1e-5"),
         ("(1 − x)^(Q−1) + x^{1/2}", "(1−x)^{Q−1}+x^{1/2}"),
+        ("at t (or x/2)", "at t (or ⟦x over 2⟧)"),
         ("by Eq. 3 x/2 is a y/2 share", "by Eq. 3 ⟦x over 2⟧ is a ⟦y over 2⟧ share"),
         (r"so $\frac{x+1}{\sqrt{T}} \le \eta_l^2$.", "so ⟦x+1 over √⟦T⟧⟧≤η_l^2."),
     ],
