@@ -54,7 +54,9 @@ def by_round(
         edges = (mean.index[shown], low.iloc[shown], high.iloc[shown])
         panel.fill_between(*edges, color=style["color"], alpha=0.2, lw=0)
     panel.set_xlabel("round")
-    panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    panel.xaxis.set_major_locator(
+        MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+    )
 
 
 def log_scale(panel: Axes) -> None:
