@@ -99,13 +99,13 @@ def _result(claim: Claim, bands: list[Band], widest: float, instances: int) -> R
 
 
 def _settle(claim: Claim, config: Config) -> Band:
-    """The first band if the prediction is inside it. Else a narrower one, from fresh draws."""
+    """The first band if it is narrow and holds the prediction. Else one from more, fresh draws."""
     experiment = Experiment(config)
     if unmet := claim.unmet(experiment.setting):
         raise OutOfScope(unmet)
     forecast, every_round = Forecast(config, experiment.setting), range(experiment.setting.T + 1)
     band = forecast.band(_draw(experiment, [config.seed], every_round))
-    if band.outcome == "kept" or not band.sampled:
+    if (band.outcome == "kept" and band.width <= _WIDEST) or not band.sampled:
         return band
     seeds = np.random.SeedSequence(config.seed).generate_state(_RETRY + _LAST_RETRY, np.uint64)
     band = forecast.band(_draw(experiment, seeds[:_RETRY].tolist(), every_round))
