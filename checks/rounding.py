@@ -90,7 +90,8 @@ _CANCELLING = {
     ),
     **_sized(lambda z: z.values["update_norm"] * z.values["distortion"] ** 0.5, "distortion"),
     **_sized(lambda z: z.position, "model_along step_norm"),
-    **_sized(lambda z: z.loss, "loss next_loss"),
+    **_sized(lambda z: z.loss, "loss next_loss noiseless_loss"),
+    **_sized(lambda z: z.gradient * z.values["noise_norm"], "noiseless_slope"),
     **_sized(lambda z: z.values["alpha_mean"], "alpha_spread"),
     **_sized(lambda z: z.sent, "aggregate_norm mean_update_norm"),
     **_sized(lambda z: z.sent**2, "variance"),
@@ -102,6 +103,7 @@ _CANCELLING = {
         lambda z: z.s.tau * z.product,
         "unmasked_alignment uneven_alignment even_alignment spread_alignment",
     ),
+    **_sized(lambda z: z.product, "clip_bias mask_bias blur_bias drift_bias"),
     **_sized(lambda z: z.product, "bias_sq spread_gradient_alignment spread_own_alignment"),
     **_sized(
         lambda z: z.s.Q * z.product, "noise_alignment path_gap_sq path_drift_sq path_decay_sq"

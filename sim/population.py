@@ -4,6 +4,7 @@ Every client trains from the round's x, the cohort on the minibatches that it re
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -22,8 +23,11 @@ from fedbound.sim.protocol import Federated, Round, Updates
 class Population:
     """One round's measurements, gathered from block after block of clients."""
 
-    def __init__(self, run: Federated, x: Tensor, gradient: Tensor, with_path: bool):
-        self._run, self._x, self._gradient, self._with_path = run, x, gradient, with_path
+    def __init__(
+        self, run: Federated, x: Tensor, gradient: Tensor, with_path: bool, with_causes: bool = True
+    ):
+        self._run, self._x, self._gradient = run, x, gradient
+        self._with_path, self._with_causes = with_path, with_causes
         self._gathered = Gathered()
 
     def add(self, block: Block, clients: Indices, updates: Updates) -> None:
@@ -34,6 +38,12 @@ class Population:
             "update": updates.clipped.update.sum(1, dtype=torch.float64),
             "step_drift": (norm(path.offsets[:, :, 1:]) ** 2).sum(1),
         }
+        if self._with_causes:
+            sums |= {
+                "masked": updates.masked.sum(1, dtype=torch.float64),
+                "raw": updates.raw.sum(1, dtype=torch.float64),
+                "gradients": path.gradients.sum(2).sum(1, dtype=torch.float64),
+            }
         if self._with_path:
             with self._run.draws.for_problem(0, Purpose.DIRECTION, block):
                 own, more = _along_path(self._run, self._x[block.rows], clients, path)
@@ -51,7 +61,10 @@ class Population:
         mean = {name: total / run.problem.clients for name, total in self._gathered.sums().items()}
         measured = _summary(self._gathered.each(), mean, gradient, run.protocol.local_steps)
         update, alpha_mean = mean["update"], measured["alpha_mean"]
-        return measured | _bias_and_variance(run, t, round_, gradient, update, alpha_mean)
+        moments, bias = _bias_and_variance(run, t, round_, gradient, update, alpha_mean)
+        if self._with_causes:
+            measured |= _bias_by_cause(run, t, mean, gradient, bias) | _noiseless(run, round_)
+        return measured | moments
 
 
 def _summary(each: Measured, mean: Measured, gradient: Tensor, steps: int) -> Measured:
@@ -117,10 +130,11 @@ def _client_values(updates: Updates, path: Path, gradient: Tensor) -> Measured:
 
 def _bias_and_variance(
     run: Federated, t: int, round_: Round, gradient: Tensor, update: Tensor, alpha_mean: Tensor
-) -> Measured:
+) -> tuple[Measured, Tensor]:
     """Both depend on m = E[mean Δ given x_t], and squaring one draw of it would inflate them.
 
     Where m cannot be had exactly, a second, independent draw makes the estimates unbiased.
+    The bias b of that draw is returned too.
     """
     tau = run.protocol.local_lr * run.protocol.local_steps
     other, minibatch_variance = update, torch.zeros_like(alpha_mean)
@@ -134,11 +148,34 @@ def _bias_and_variance(
             other[block.rows] += sent.sum(1, dtype=torch.float64) / run.problem.clients
             alpha_mean[block.rows] += alpha.sum(1) / run.problem.clients
         minibatch_variance = norm(update - other) ** 2 / 2
+    bias = other / tau + gradient
     return {
         "alpha_mean_expected": alpha_mean,
-        "bias_sq": dot(update / tau + gradient, other / tau + gradient),
+        "bias_sq": dot(update / tau + gradient, bias),
         "variance": norm(round_.aggregate - update) ** 2 + minibatch_variance,
-    }
+    }, bias
+
+
+def _bias_by_cause(
+    run: Federated, t: int, mean: Measured, gradient: Tensor, bias: Tensor
+) -> Measured:
+    """τb telescopes from what is sent down to −τ∇f, and each stage's share of ‖b‖² is ⟨b, stage⟩.
+
+    `bias` is independent of `mean`, or exact. A stage that opposes the others has a share below 0.
+    """
+    eta = run.protocol.local_lr
+    tau = eta * run.protocol.local_steps
+    stages = mean["update"], mean["masked"], mean["raw"], -eta * mean["gradients"], -tau * gradient
+    shares = [dot(after - before, bias) / tau for after, before in pairwise(stages)]
+    if isinstance(run.draws, EnumeratedDraws):
+        shares = [run.draws.expectation(t, share) for share in shares]
+    return dict(zip(("clip_bias", "mask_bias", "blur_bias", "drift_bias"), shares, strict=True))
+
+
+def _noiseless(run: Federated, round_: Round) -> Measured:
+    """These split the round's change in f into what the update and the noise each cost."""
+    there = run.problem.evaluate(round_.x + run.protocol.server_lr * round_.aggregate)
+    return {"noiseless_loss": there.loss, "noiseless_slope": dot(there.gradient, round_.noise)}
 
 
 def _along_path(run: Federated, x: Tensor, clients: Indices, path: Path) -> tuple[Tensor, Measured]:

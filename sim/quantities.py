@@ -20,11 +20,12 @@ class Detail(Flag):
     OBJECTIVE = auto()  # f and ∇f
     POPULATION = auto()  # a round's training of all N clients
     PATH = auto()  # exact gradients along their local paths
+    CAUSES = auto()  # the bias by cause, and f where the round would end without its noise
 
 
 def scheduled_detail(config: Config) -> Callable[[int], Detail]:
     """What a stored run measures in each round."""
-    full = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION
+    full = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION | Detail.CAUSES
     if config.measure_path:
         full |= Detail.PATH
     every = config.measure_every
@@ -91,6 +92,16 @@ QUANTITIES = {
     ),
     **_group(
         "rounds",
+        _POPULATION | Detail.CAUSES,
+        clip_bias="⟨b, E mean (Δ − M∘u)/τ⟩, estimated like bias_sq, which the four add up to",
+        mask_bias="⟨b, E mean (M∘u − u)/τ⟩",
+        blur_bias="⟨b, E mean (u + η_l Σ_q g_q)/τ⟩",
+        drift_bias="⟨b, ∇f − E mean Σ_q g_q/Q⟩",
+        noiseless_loss="f(x_t + η_g A), where the round would end without its noise",
+        noiseless_slope="⟨∇f(x_t + η_g A), the noise in the sum over P⟩",
+    ),
+    **_group(
+        "rounds",
         _POPULATION | Detail.PATH,
         spread_own_alignment="mean abs(α_i − ᾱ) ⟨∇f_i, g_i⟩",
         path_norm="‖h‖",
@@ -136,4 +147,6 @@ QUANTITIES = {
 }
 
 # What a round's own privacy noise enters.
-NOISY = frozenset({"noise_error", "noise_norm", "step_norm", "next_loss", "grad_change"})
+NOISY = frozenset(
+    {"noise_error", "noise_norm", "step_norm", "next_loss", "grad_change", "noiseless_slope"}
+)

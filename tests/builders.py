@@ -18,7 +18,7 @@ from fedbound.sim.simulation import prepare, simulate
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples" / "digits.toml"
 CLAIMS = fedbound.LEDGER
-EVERYTHING = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION | Detail.PATH
+EVERYTHING = Detail.STEPS | Detail.OBJECTIVE | Detail.POPULATION | Detail.PATH | Detail.CAUSES
 
 
 def _tables(top, protocol, keys):
