@@ -1,7 +1,5 @@
 """A run's figures, each with a caption computed from the same numbers."""
 
-import math
-
 import numpy as np
 import pandas as pd
 import seaborn as sns
@@ -9,72 +7,31 @@ from matplotlib.axes import Axes
 
 from fedbound import theory
 from fedbound.analysis import predictions
+from fedbound.analysis.convergence_figures import bounds_figure, exact_figure
+from fedbound.analysis.diagnosis_figure import diagnosis_figure
 from fedbound.analysis.illustration import Illustration
 from fedbound.analysis.plotting import (
     BLUE,
     GREEN,
     GREY,
     ORANGE,
-    PURPLE,
     RED,
     by_round,
-    log_scale,
     two_panels,
 )
-from fedbound.analysis.wording import number
-from fedbound.checks.ledger.convergence import eq27
-from fedbound.checks.ledger.repaired import theorem2_repaired
 from fedbound.sim.folder import RunFolder
-
-_TERMS = {"optimisation": GREY, "bias": ORANGE, "sampling": PURPLE, "privacy_noise": RED}
 
 
 def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     with np.errstate(all="ignore"):
-        return [_convergence(run, s), _clip_gap(run, s), _noise_error(run, s), _training(run)]
-
-
-def _convergence(run: RunFolder, s: theory.Setting) -> Illustration:
-    title = "Convergence, observed and predicted"
-    table = predictions.convergence(run, s)
-    if table.empty:
-        return Illustration(title, None, "Not measured: the run has measure_every = 0.")
-    last = table[table["round"] == table["round"].max()].mean()
-    caption = f"Averaged over the run, ‖∇f‖² is {last['observed']:.3g}."
-    with two_panels() as (figure, left, right):
-        by_round(left, table, "observed", color=BLUE, label="observed ‖∇f‖²")
-        by_round(left, table, "observed_weighted", color=BLUE, ls=":", label="observed ᾱ‖∇f‖²")
-        for name, claim, column, observed, color in (
-            ("The repaired theorem", theorem2_repaired, "repaired", "observed", GREEN),
-            ("Eq. 27, on ᾱ‖∇f‖²,", eq27, "eq27", "observed_weighted", RED),
-        ):
-            unmet, bound = claim.unmet(s), last[column]
-            if math.isfinite(bound):
-                label = claim.source + (" (out of scope)" if unmet else "")
-                by_round(left, table, column, color=color, ls="--" if unmet else "-", label=label)
-                caption += f" {name} gives {number(bound, 3)}{_times(bound, last[observed])}"
-                caption += f", but it {unmet}." if unmet else "."
-            else:
-                caption += f" {name} does not apply: it {unmet}."
-        left.set(title="Observed, and the bounds on it", ylabel="mean over the rounds so far")
-        for term, color in _TERMS.items():
-            if (table[term] > 0).any():
-                by_round(right, table, term, color=color, label=term.replace("_", " "))
-        right.set(title="The repaired theorem, term by term", ylabel="size of the term")
-        log_scale(left)
-        log_scale(right)
-    if run.summary.constants.get("L") is None:
-        caption += " Both use estimated constants, so neither is a proven bound."
-    if run.config.measure_every > 1:
-        caption += " The means are over the measured rounds only."
-    if run.config.replicates > 1:
-        caption += " Bands are two standard errors over the replicates."
-    return Illustration(title, figure, caption)
-
-
-def _times(bound: float, observed: float) -> str:
-    ratio = bound / observed if observed > 0 else math.inf
-    return f" ({number(ratio, 2)} times the observed value)" if ratio < 1e12 else ""
+        return [
+            diagnosis_figure(run, s),
+            *exact_figure(run),
+            bounds_figure(run, s),
+            _clip_gap(run, s),
+            _noise_error(run, s),
+            _training(run),
+        ]
 
 
 def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
@@ -94,7 +51,7 @@ def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
         f"the mean gap is {table['clip_gap'].mean():.3g}. The bound uses each client's largest "
         "gradient. The band holds the middle 80% of the clients."
     )
-    return Illustration("Clip gap", figure, caption)
+    return Illustration("Clip gap", figure, caption, data=predictions.mean_by_round(table))
 
 
 def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
@@ -120,7 +77,7 @@ def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
     )
     ratio = table["observed"].sum() / table["predicted"].sum()
     caption = f"{subject} In total the observed error is {ratio:.4f} times the predicted one."
-    return Illustration("Noise error", figure, caption)
+    return Illustration("Noise error", figure, caption, data=predictions.mean_by_round(table))
 
 
 def _training(run: RunFolder) -> Illustration:
@@ -136,7 +93,9 @@ def _training(run: RunFolder) -> Illustration:
         else:
             by_round(right, rounds, "grad_norm", color=BLUE)
             right.set(title="Gradient at the start of each round", ylabel="‖∇f‖")
-    return Illustration("Training", figure, "Means over the replicates.")
+    shown = rounds[["replicate", "round", "loss", "grad_norm", "test_accuracy"]]
+    data = predictions.mean_by_round(shown.dropna(subset="loss").dropna(axis=1, how="all"))
+    return Illustration("Training", figure, "Means over the replicates.", data=data)
 
 
 def _histogram(panel: Axes, values: pd.Series) -> None:
