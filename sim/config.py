@@ -225,6 +225,12 @@ class Config(Section):
     measure_path: bool = Field(
         default=False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
     )
+    checkpoint_seconds: Number | None = Field(
+        default=None,
+        ge=0,
+        description="the longest wait between [checkpoints](files.md#stopping-and-resuming); "
+        "default 30, and 0 saves every round",
+    )
     data: Data | None = None
     model: Model | None = None
     objective: Objective | None = None

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 import pandas as pd
-import pyarrow
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from fedbound.sim.config import Config
@@ -13,6 +14,8 @@ from fedbound.sim.config_file import read_config
 from fedbound.sim.errors import InputError
 from fedbound.sim.quantities import TABLES
 from fedbound.sim.stored_json import read_json
+from fedbound.sim.stored_parquet import read_parquet
+from fedbound.sim.wholeness import require_whole
 
 RUN_FORMAT = 1
 
@@ -24,6 +27,9 @@ class Summary(BaseModel):
     status: Literal["unfinished", "complete", "diverged"]
     versions: dict[str, str]
     device: str
+    gpu: str | None = None  # its model, on which the draws depend
+    since_round: int = 0  # the first that ran on this device with these versions
+    fingerprints: dict[str, str] | None = None  # of the data, and of a user's model
     clients: int
     parameters: int
     kept_share: float
@@ -35,10 +41,20 @@ class Summary(BaseModel):
     adjacency: str
     noise_multiplier: float | None = None
     target_epsilon: float | None = None
-    rounds_done: int = 0
+    rounds_done: int = 0  # written ahead, so no file holds a round that this and ε do not cover
     epsilon: float | None = None
     final_loss: float | None = None
     final_test_accuracy: float | None = None
+    final_validation_accuracy: float | None = None
+
+
+class StoredNames(BaseModel):
+    """names.json: the source's own name for each number."""
+
+    format: int = RUN_FORMAT
+    classes: list[str]
+    features: list[str]
+    clients: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,29 +75,67 @@ class RunFolder:
         return self.tables["clients"]
 
 
-def read_run(folder: Path) -> RunFolder:
+def read_summary(folder: Path) -> Summary:
     if not (folder / "summary.json").is_file():
         raise InputError(
             f"{folder} is not a run folder: it has no summary.json. "
             "Give the --out folder of `fedbound run`."
         )
-    summary = read_json(folder / "summary.json", Summary, RUN_FORMAT)
+    return read_json(folder / "summary.json", Summary, RUN_FORMAT)
+
+
+def read_run(folder: Path) -> RunFolder:
+    """A run that is complete, stopped or still going."""
+    before = read_summary(folder)
+    if before.status == "unfinished" and not part_paths(folder, "rounds"):
+        raise InputError(f"{folder} holds no finished round. Continue it with `run --resume`.")
     config = read_config(folder / "config.toml")
-    tables = {name: _read_table(folder / f"{name}.parquet", name) for name in TABLES}
-    # Parts are written table by table, rounds last, so a killed run can have rows beyond it.
-    last = tables["rounds"]["round"].max()
-    for name, table in tables.items():
-        tables[name] = table[table["round"] <= last]
-    if tables["rounds"].empty:
-        raise InputError(f"{folder} holds no finished round. Run it again into a new folder.")
-    return RunFolder(folder, config, summary, tables)
-
-
-def _read_table(path: Path, name: str) -> pd.DataFrame:
-    keys = ["replicate", "round", *TABLES[name]]
+    if (folder / "names.json").exists():
+        read_json(folder / "names.json", StoredNames, RUN_FORMAT)
+    tables = {name: _read_table(folder, name) for name in TABLES}
     try:
-        if path.is_dir() and not any(path.glob("*.parquet")):
-            return pd.DataFrame(columns=keys, dtype="int64")
-        return pd.read_parquet(path).sort_values(keys, ignore_index=True)
-    except (OSError, KeyError, pyarrow.ArrowException) as error:
-        raise InputError(f"{path} is missing or damaged ({error}). Restore it.") from None
+        # Parts are written table by table, rounds last, so a killed run can have rows beyond it.
+        stored = pc.field("round") <= pc.max(tables["rounds"]["round"])
+        tables = {name: table.filter(stored) for name, table in tables.items()}
+    except (KeyError, pa.ArrowException):
+        raise InputError(f"{folder}: a table's column of rounds is damaged. Restore it.") from None
+    rounds = require_whole(folder, config, tables, first=0)
+    # The summary is read after the tables, so that its ε covers them even if the run went on.
+    summary = read_summary(folder)
+    if summary.status == before.status == "complete" and rounds != summary.rounds_done:
+        raise InputError(
+            f"{folder}: the tables have {rounds} rounds and summary.json has "
+            f"{summary.rounds_done}. Restore them."
+        )
+    frames = {
+        name: table.to_pandas().sort_values(
+            ["replicate", "round", *TABLES[name]], ignore_index=True
+        )
+        for name, table in tables.items()
+    }
+    return RunFolder(folder, config, summary, frames)
+
+
+def read_final(folder: Path) -> pd.DataFrame:
+    """Each replicate's results at the end of a complete run."""
+    return read_parquet(folder / "final.parquet", RUN_FORMAT).to_pandas()
+
+
+def part_path(folder: Path, table: str, first_round: int) -> Path:
+    return folder / f"{table}.parquet" / f"part-{first_round:07}.parquet"
+
+
+def part_paths(folder: Path, table: str) -> list[Path]:
+    return sorted((folder / f"{table}.parquet").glob(f"part-{'[0-9]' * 7}.parquet"))
+
+
+def _read_table(folder: Path, name: str) -> pa.Table:
+    path = folder / f"{name}.parquet"
+    files = [path] if path.is_file() else part_paths(folder, name)
+    parts = [read_parquet(file, RUN_FORMAT) for file in files]
+    try:
+        # A run that a later release extended may have measured more since.
+        columns = parts[0].column_names
+        return pa.concat_tables([part.select(columns) for part in parts])
+    except (IndexError, KeyError, pa.ArrowException):
+        raise InputError(f"{path} is missing or damaged. Restore it.") from None

@@ -35,6 +35,13 @@ _GPU_BLOCK_MEGABYTES = 1024
 _PATH_ALLOWANCE = 8  # a measured round's local paths may take this many times a block
 
 
+class State(NamedTuple):
+    """All that a run needs to go on, since draws derive from the seed and the round."""
+
+    rounds_done: int
+    x: Tensor  # [R, d]
+
+
 class Record(NamedTuple):
     """One round's measurements, still on the device, and the models after it."""
 
@@ -78,12 +85,14 @@ def bind(config: Config, problem: Problem, draws: Draws) -> Federated:
     )
 
 
-def simulate(run: Federated, detail_at: Callable[[int], Detail]) -> Iterator[Record]:
-    """Run every round. Measuring draws from its own streams, so it never changes the run."""
-    x = run.start()
+def simulate(
+    run: Federated, detail_at: Callable[[int], Detail], start: State | None = None
+) -> Iterator[Record]:
+    """Run the rounds after `start`. Measuring has its own draws, so it never changes the run."""
+    first, x = start or State(0, run.start())
     direction = cache(lambda: _direction(run))
     evaluated: Evaluation | None = None
-    for t in range(run.protocol.rounds):
+    for t in range(first, run.protocol.rounds):
         detail, cohort = detail_at(t), run.draws.cohort(t)
         before, evaluated = evaluated, None
         population = None

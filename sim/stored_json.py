@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from fedbound.sim.atomic import write_whole
 from fedbound.sim.errors import InputError
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -17,9 +18,7 @@ class _Versioned(BaseModel):
 def read_json(path: Path, schema: type[_Model], newest: int) -> _Model:
     content = path.read_text(encoding="utf-8-sig", errors="replace")
     try:
-        version = _Versioned.model_validate_json(content).format
-        if version > newest:
-            raise InputError(f"{path}: format {version} is newer than this fedbound; upgrade it.")
+        require_format(path, _Versioned.model_validate_json(content).format, newest)
         return schema.model_validate_json(content)
     except ValidationError as error:
         first = error.errors()[0]
@@ -28,7 +27,9 @@ def read_json(path: Path, schema: type[_Model], newest: int) -> _Model:
 
 
 def write_json(path: Path, content: BaseModel) -> None:
-    """Replace the file in one step, so that a reader never sees half of it."""
-    draft = path.with_name(f".{path.name}")
-    draft.write_text(content.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, f"{content.model_dump_json(indent=2)}\n".encode())
+
+
+def require_format(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(f"{path}: format {version} is newer than this fedbound; upgrade it.")

@@ -1,22 +1,25 @@
 """Measured rounds as rows, and the rows as Parquet."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
 from fedbound.sim.blocks import Measured
 from fedbound.sim.draws import Cohort
+from fedbound.sim.folder import RUN_FORMAT, part_path
 from fedbound.sim.quantities import QUANTITIES, TABLES
+from fedbound.sim.stored_parquet import write_parquet
 
 Columns = dict[str, NDArray[Any]]
 Rows = dict[str, Columns]  # of one round, by table
 
+ACCURACIES = "test_accuracy", "validation_accuracy"
 _ROWS_PER_PART = 200_000
 _ROUNDS_PER_PART = 1000
 _COLUMN_TYPES = {
@@ -31,7 +34,8 @@ def download(rounds: Sequence[Measured]) -> list[Columns]:
     """Many rounds' measurements in one copy from the device, as float64."""
     tensors = [tensor for measured in rounds for tensor in measured.values()]
     flat = torch.cat([tensor.double().flatten() for tensor in tensors]).cpu().numpy()
-    parts = iter(np.split(flat, np.cumsum([tensor.numel() for tensor in tensors])))
+    ends = accumulate((tensor.numel() for tensor in tensors), initial=0)
+    parts = (flat[start:end] for start, end in pairwise(ends))
     return [{name: next(parts).reshape(t.shape) for name, t in m.items()} for m in rounds]
 
 
@@ -42,54 +46,55 @@ def as_rows(t: int, cohort: Cohort, measured: Columns) -> Rows:
         table = QUANTITIES[name].table if name in QUANTITIES else "rounds"
         axes = TABLES[table]
         if table not in rows:
-            index = np.indices(values.shape)
-            rows[table] = {"replicate": index[0], "round": np.full(values.shape, t)}
-            if "client" in axes:
-                rows[table]["client"] = cohort.clients[index[0], index[1]]
-            if "step" in axes:
-                rows[table]["step"] = index[-1]
-        rows[table][name] = values
-    return {
-        table: {
-            name: (values[cohort.present] if "client" in TABLES[table] else values).ravel()
-            for name, values in columns.items()
-        }
-        for table, columns in rows.items()
-    }
+            rows[table] = _keys(t, cohort, axes, steps=values.shape[-1])
+        rows[table][name] = (values[cohort.present] if "client" in axes else values).ravel()
+    return rows
+
+
+def _keys(t: int, cohort: Cohort, axes: tuple[str, ...], steps: int) -> Columns:
+    keys: Columns
+    if "client" in axes:
+        keys = {"replicate": cohort.present.nonzero()[0], "client": cohort.clients[cohort.present]}
+    else:
+        keys = {"replicate": np.arange(len(cohort.clients))}
+    if "step" in axes:
+        step = np.tile(np.arange(steps), len(keys["replicate"]))
+        keys = {name: values.repeat(steps) for name, values in keys.items()} | {"step": step}
+    return keys | {"round": np.full(len(keys["replicate"]), t)}
 
 
 class Tables:
     """The tables as folders of Parquet parts, so that memory does not grow with the rounds."""
 
     def __init__(self, folder: Path):
-        self._folder, self._part, self._rows = folder, 0, 0
+        self._folder, self._rows = folder, 0
         self._pending: dict[str, list[Columns]] = {table: [] for table in TABLES}
         for table in TABLES:
-            (folder / f"{table}.parquet").mkdir()
+            (folder / f"{table}.parquet").mkdir(exist_ok=True)
+
+    @property
+    def full(self) -> bool:
+        return self._rows >= _ROWS_PER_PART or len(self._pending["rounds"]) >= _ROUNDS_PER_PART
 
     def add(self, rows: Rows) -> None:
-        for table in reversed(TABLES):
-            if table in rows:
-                self._pending[table].append(rows[table])
-                self._rows += len(rows[table]["round"])
-        if self._rows >= _ROWS_PER_PART or len(self._pending["rounds"]) >= _ROUNDS_PER_PART:
-            self.flush()
+        for table, columns in rows.items():
+            self._pending[table].append(columns)
+            self._rows += len(columns["round"])
 
-    def flush(self) -> None:
-        for table in reversed(TABLES):  # rounds last: a round listed there is whole
-            if self._pending[table] or not self._part:
-                path = self._folder / f"{table}.parquet" / f"part-{self._part:07}.parquet"
-                draft = path.with_name(".draft")  # readers skip names that start with a dot
-                pq.write_table(self._as_arrow(table), draft, use_dictionary=False)
-                draft.replace(path)
-                self._pending[table] = []
-        self._part, self._rows = self._part + 1, 0
+    def flush(self) -> dict[str, pa.Table]:
+        """Write the rounds that were added as one part of each table, and return those parts."""
+        first = int(self._pending["rounds"][0]["round"][0])
+        parts = {name: self._as_arrow(name) for name in TABLES if self._pending[name] or not first}
+        for table in reversed(parts):  # rounds last: a round listed there is whole
+            write_parquet(part_path(self._folder, table, first), parts[table], RUN_FORMAT)
+        self._pending, self._rows = {table: [] for table in TABLES}, 0
+        return parts
 
     def _as_arrow(self, table: str) -> pa.Table:
         """Every part has every column, with NaN where a quantity was not measured."""
         keys = ["replicate", "round", *TABLES[table]]
         names = [name for name, quantity in QUANTITIES.items() if quantity.table == table]
-        extras = ["epsilon", "test_accuracy", "validation_accuracy"] if table == "rounds" else []
+        extras = ["epsilon", *ACCURACIES] if table == "rounds" else []
         columns = {}
         for name in keys + extras + names:
             kind = pa.int64() if name in keys else _COLUMN_TYPES.get(name, pa.float64())

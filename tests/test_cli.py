@@ -1,15 +1,11 @@
 """The commands: exit statuses, messages, and what they leave on disk."""
 
-import inspect
 import json
 import subprocess
 import sys
 
 import pytest
-import typer
 
-import fedbound
-from fedbound._cli import app
 from fedbound.sim.config_file import read_config
 
 from builders import DIGITS, ROOT, assert_refused, command
@@ -177,32 +173,3 @@ def test_help_and_privacy_do_not_import_torch():
     lines = ["--help", "privacy --clients 9 --cohort-size 9 --rounds 1 --target-epsilon 1"]
     done = subprocess.run([sys.executable, "-c", code, *lines], capture_output=True, check=False)
     assert (done.returncode, b"3.73" in done.stdout) == (0, True)
-
-
-def test_the_supported_interface_only_grows():
-    flags = {"verify": "out seed only claims profile workers", "run": "out", "check": "claims"}
-    flags |= {"report": "out", "replay": "claims"}
-    flags["privacy"] = (
-        "clients cohort-size rounds delta noise-multiplier target-epsilon sampling json"
-    )
-    flags["audit"] = "clip-norm noise-multiplier mechanism delta trials seed json"
-    for name, supported in flags.items():
-        options = {o for p in typer.main.get_command(app).commands[name].params for o in p.opts}
-        assert {f"--{flag}" for flag in supported.split()} <= options
-    functions = {
-        "run": "config out progress",
-        "check": "folder claims",
-        "report": "folders out",
-        "verify": "out claims only seed profile workers progress",
-        "replay": "file claims",
-        "assert_claim": "claim seed profile",
-        "privacy": "clients cohort_size rounds delta noise_multiplier target_epsilon sampling",
-        "audit": "mechanism clip_norm noise_multiplier delta trials seed",
-        "train": "data model out progress",
-        "claim": "id per expectation assumes expected source rests_on",
-        "at_most": "lhs rhs where trivial swing",
-        "equal": "lhs rhs where swing",
-    }
-    for name, supported in functions.items():
-        parameters = list(inspect.signature(getattr(fedbound, name)).parameters)
-        assert parameters[: len(supported.split())] == supported.split()

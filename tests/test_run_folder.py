@@ -17,6 +17,7 @@ from fedbound.sim import tables as stored_tables
 from fedbound.sim.config_file import read_config
 
 from builders import DIGITS, ROOT, digits, separable
+from stored_runs import interrupted_after
 
 STORED = ROOT / "tests" / "format1"
 
@@ -80,19 +81,16 @@ def test_many_parts_read_as_one_table(tmp_path, monkeypatch):
     tables = digits(rounds=7, replicates=2, measure_every=3)
     fedbound.run(tables, tmp_path / "one")
     monkeypatch.setattr(stored_tables, "_ROUNDS_PER_PART", 1)
+    monkeypatch.setattr(recorder, "_ROUNDS_PER_BATCH", 1)
     fedbound.run(tables, tmp_path / "many")
+    assert len(list((tmp_path / "many" / "rounds.parquet").iterdir())) == 7
     for name in "rounds", "clients", "steps", "drift":
         one, many = (pd.read_parquet(tmp_path / run / f"{name}.parquet") for run in ("one", "many"))
         pd.testing.assert_frame_equal(one, many)
 
 
-def test_an_interrupted_run_can_be_checked_and_reported(tmp_path, monkeypatch):
-    def log(self, t, *_):
-        if t == 12:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(recorder.Board, "log", log)
-    with pytest.raises(KeyboardInterrupt):
+def test_an_interrupted_run_can_be_checked_and_reported(tmp_path):
+    with interrupted_after(13):
         fedbound.run(digits(rounds=50), tmp_path)
     assert fedbound.check(tmp_path)["eq14"].instances == 13
     last = pd.read_parquet(tmp_path / "rounds.parquet")["epsilon"].iloc[-1]
@@ -113,7 +111,7 @@ def test_a_diverged_run_stops_with_readable_logs(tmp_path):
     [
         ("summary.json", '{"format": 2}', "format 2 is newer"),
         ("summary.json", '{"format": 1, "sta', "summary.json is damaged"),
-        ("rounds.parquet/part-0000000.parquet", "PAR1", "rounds.parquet is missing or damaged"),
+        ("rounds.parquet/part-0000000.parquet", "PAR1", "0.parquet is missing or damaged"),
     ],
 )
 def test_a_newer_or_damaged_folder_is_refused(tmp_path, name, content, message):

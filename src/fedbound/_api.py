@@ -11,40 +11,54 @@ from typing import Any, Literal
 from fedbound.checks.claim import Claim
 from fedbound.checks.results import Result, Verdicts, write_verdicts
 from fedbound.checks.selection import load_claims, select
+from fedbound.sim.atomic import write_whole
 from fedbound.sim.config_file import parse_config, read_config
 from fedbound.sim.errors import InputError
+from fedbound.sim.lock import require_unused
 
 AnyPath = str | os.PathLike[str]
 Claims = AnyPath | Iterable[Claim] | None
 Profile = Literal["quick", "thorough"]
 
 
-def run(config: AnyPath | Mapping[str, Any], out: AnyPath, *, progress: bool = False) -> Path:
-    """Simulate a config (a TOML file, or its tables as a dict) into the new run folder `out`."""
+def run(
+    config: AnyPath | Mapping[str, Any],
+    out: AnyPath,
+    *,
+    progress: bool = False,
+    resume: bool = False,
+) -> Path:
+    """Simulate a config (a TOML file, or its tables as a dict) into the new run folder `out`.
+
+    With `resume`, a run that `out` already holds is continued, or extended to more `rounds`.
+    """
     if isinstance(config, Mapping):
         origin, parsed = "config", parse_config(config)
     else:
         origin, parsed = str(config), read_config(Path(config))
-    require_unused(Path(out))
+    if not (resume and (Path(out) / "summary.json").exists()):
+        require_unused(Path(out))
 
     from fedbound._jobs import simulate
     from fedbound.sim.problems import build_problem
 
     try:
-        simulate(parsed, build_problem(parsed), Path(out), progress)
+        simulate(parsed, build_problem(parsed), Path(out), progress, resume)
     except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+        raise type(error)(f"{origin}: {error}") from None
     return Path(out)
 
 
 def check(folder: AnyPath, *, claims: Claims = None) -> Verdicts:
     """Hold a run against the ledger, or against `claims`, and write its verdicts.json."""
     from fedbound.checks.run_check import check_run
-    from fedbound.sim.folder import read_run
+    from fedbound.sim.folder import read_run, read_summary
 
     chosen = select(_own(claims), None)
-    verdicts = check_run(read_run(Path(folder)), chosen)
-    write_verdicts(Path(folder), verdicts)
+    stored = read_run(Path(folder))
+    verdicts = check_run(stored, chosen)
+    if read_summary(stored.path) == stored.summary:  # or the run has gone on, and they are stale
+        write_verdicts(stored.path, verdicts)
     return verdicts
 
 
@@ -60,7 +74,7 @@ def report(*folders: AnyPath, out: AnyPath | None = None) -> Path:
 
     html = render_report([Path(folder) for folder in folders])
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(html, encoding="utf-8")
+    write_whole(page, html.encode())
     return page
 
 
@@ -144,14 +158,6 @@ def assert_claim(claim: Claim, *, seed: int = 0, profile: Profile = "quick") -> 
 
 def _own(claims: Claims) -> Iterable[Claim] | None:
     return load_claims(Path(claims)) if isinstance(claims, str | os.PathLike) else claims
-
-
-def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(
-            f"{folder} already exists and is not an empty folder. Results are never overwritten: "
-            "choose another."
-        )
 
 
 def require_seed(seed: int) -> None:

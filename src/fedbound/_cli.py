@@ -1,6 +1,8 @@
 """The command line. Exit status: 0 as expected, 1 a finding, 2 bad input."""
 
 import os
+import shlex
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ import typer
 
 from fedbound import _api, _privacy
 from fedbound.sim.errors import InputError
+from fedbound.sim.interrupts import on_stop
 
 app = typer.Typer(
     help="Runs the proofs of differentially private federated learning.",
@@ -41,12 +44,26 @@ class Profile(StrEnum):
 
 
 @contextmanager
-def _bad_input_exits() -> Iterator[None]:
+def _bad_input_exits(when_stopped: str = "") -> Iterator[None]:
+    """One line and status 2 for bad input; one line and 128 + its number for a signal to stop."""
+    received: list[int] = []
+
+    def stop(number: int) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
     try:
-        yield
+        with on_stop(stop):
+            yield
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None
+    except BaseException as error:
+        # A library that is interrupted, as in its import, may raise an error of its own.
+        if not received and not isinstance(error, KeyboardInterrupt):
+            raise
+        print(f"Stopped. {when_stopped}".strip(), file=sys.stderr)
+        raise typer.Exit(128 + (received or [signal.SIGINT])[0]) from None
 
 
 @app.command()
@@ -98,10 +115,14 @@ def verify(
 def run(
     config: Annotated[Path, typer.Argument(help="A TOML config.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the run.")],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue DIR's run, or extend it to more rounds.")
+    ] = False,
 ) -> None:
     """Simulate a config, and write a run folder."""
-    with _bad_input_exits():
-        _api.run(config, out, progress=True)
+    again = shlex.join(["fedbound", "run", str(config), "--out", str(out), "--resume"])
+    with _bad_input_exits(f"To continue: {again}"):
+        _api.run(config, out, progress=True, resume=resume)
     from fedbound import _terminal
 
     _terminal.show_run(out)

@@ -1,8 +1,9 @@
 """The long jobs, which join the layers: an accounted run, and the search over many claims."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from importlib.resources import as_file, files
 from pathlib import Path
 
@@ -21,29 +22,49 @@ from fedbound.checks.search import PROFILES
 from fedbound.sim.config import Config
 from fedbound.sim.config_file import read_config
 from fedbound.sim.folder import read_run
+from fedbound.sim.journal import Accounting
+from fedbound.sim.lock import locked, require_unused
 from fedbound.sim.problem import Problem
 from fedbound.sim.problems import build_problem
-from fedbound.sim.recorder import Accounting, record_run
+from fedbound.sim.recorder import record_run
+from fedbound.sim.resume import earlier_run
 
 _DIGITS_RUN = "runs/digits"
 _NOTICEABLE_WORK = 10**8
 _MOST_WORKERS = 8  # each loads torch
 
 
-def simulate(config: Config, problem: Problem, folder: Path, progress: bool) -> Tensor:
-    """An accounted run into `folder`. Returns the final models."""
-    plan = Plan(config, problem)
-    if progress:
-        for line in *problem.notes, *_cost_notice(config, problem):
-            print(line, file=sys.stderr)
-    accounting = Accounting(
-        epsilons=plan.guarantee.epsilons.tolist(),
-        accountant=plan.guarantee.accountant,
-        adjacency=plan.guarantee.adjacency,
-        target_epsilon=plan.target_epsilon,
-    )
-    with _bar("Simulating rounds", config.protocol.rounds, progress) as advance:
-        return record_run(plan.config, plan.run, folder, accounting, advance)
+def simulate(
+    config: Config, problem: Problem, folder: Path, progress: bool, resume: bool = False
+) -> Tensor:
+    """An accounted run into `folder`, or with `resume` the rest of the one that is there.
+
+    Returns the final models. Raises FolderBusy, Diverged or another InputError.
+    """
+    with ExitStack() as held:
+        earlier, started = None, resume and (folder / "summary.json").exists()
+        if started:
+            held.enter_context(locked(folder))
+            earlier = earlier_run(folder, config, problem)
+            if earlier and earlier.finished:
+                return earlier.state.x
+        plan = Plan(earlier.config if earlier else config, problem)
+        if not started:  # only now, so that bad input leaves no folder
+            held.enter_context(locked(folder))
+            require_unused(folder)
+        done, rounds = earlier.state.rounds_done if earlier else 0, config.protocol.rounds
+        if progress:
+            resuming = [f"Resuming after {done:,} of {rounds:,} rounds."] if done else []
+            for line in *problem.notes, *_cost_notice(config, problem), *resuming:
+                print(line, file=sys.stderr)
+        accounting = Accounting(
+            epsilons=plan.guarantee.epsilons.tolist(),
+            accountant=plan.guarantee.accountant,
+            adjacency=plan.guarantee.adjacency,
+            target_epsilon=earlier.target_epsilon if earlier else plan.target_epsilon,
+        )
+        with _bar("Simulating rounds", rounds, progress, done) as bar:
+            return record_run(plan.config, plan.run, folder, accounting, bar, earlier)
 
 
 def _cost_notice(config: Config, problem: Problem) -> Iterator[str]:
@@ -74,13 +95,13 @@ def search(
     pool = joblib.Parallel(processes, return_as="generator_unordered", batch_size=1)
     results: dict[str, Result] = {}
     runs: dict[str, Verdicts] = {}
-    with _bar("Testing claims", len(tasks), progress) as advance:
+    with _bar("Testing claims", len(tasks), progress) as bar:
         for outcome in pool(tasks):
             if isinstance(outcome, Result):
                 results[outcome.id] = outcome
             else:
                 runs[_DIGITS_RUN] = outcome
-            advance()
+            bar.advance()
     on_runs = sum(run.false_alarm_level or 0 for run in runs.values())
     return Verdicts(
         kind="search",
@@ -102,9 +123,26 @@ def _digits_run(folder: Path, claims: Sequence[Claim], seed: int) -> Verdicts:
     return verdicts
 
 
+@dataclass(frozen=True)
+class _Bar:
+    display: bars.Progress
+    task: bars.TaskID
+
+    def advance(self) -> None:
+        self.display.advance(self.task)
+
+    @contextmanager
+    def busy(self, title: str) -> Iterator[None]:
+        task = self.display.add_task(title, total=None)
+        try:
+            yield
+        finally:
+            self.display.remove_task(task)
+
+
 @contextmanager
-def _bar(title: str, total: int, shown: bool) -> Iterator[Callable[[], None]]:
-    columns = (title, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
-    with bars.Progress(*columns, console=Console(stderr=True), disable=not shown) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda: bar.advance(task)
+def _bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[_Bar]:
+    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
+    console = Console(stderr=True)
+    with bars.Progress("{task.description}", *columns, console=console, disable=not shown) as bar:
+        yield _Bar(bar, bar.add_task(title, total=total, completed=done))

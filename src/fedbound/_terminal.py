@@ -11,8 +11,7 @@ from fedbound._privacy import Privacy
 from fedbound.analysis import wording
 from fedbound.checks.audit.result import Audit
 from fedbound.checks.results import Result, Verdicts
-from fedbound.sim.folder import RUN_FORMAT, Summary
-from fedbound.sim.stored_json import read_json
+from fedbound.sim.folder import read_summary
 
 _STYLES = {"holds": "green", "refuted": "red", "vacuous": "magenta", "error": "bold red"}
 
@@ -62,7 +61,7 @@ def show_verdicts(verdicts: Verdicts) -> None:
 
 
 def show_run(folder: Path) -> None:
-    summary = read_json(folder / "summary.json", Summary, RUN_FORMAT)
+    summary = read_summary(folder)
     accuracy = summary.final_test_accuracy
     outcome = f"loss {wording.number(summary.final_loss)}"
     outcome += "" if accuracy is None else f", test accuracy {accuracy:.1%}"

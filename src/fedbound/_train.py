@@ -9,12 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from fedbound._api import AnyPath, require_unused
+from fedbound._api import AnyPath
 from fedbound._privacy import Privacy
 from fedbound.sim.config import Config, Model, Protocol
 from fedbound.sim.config_file import parse_config
 from fedbound.sim.data_config import Data
 from fedbound.sim.errors import InputError
+from fedbound.sim.lock import require_unused
 
 if TYPE_CHECKING:
     from pandas import DataFrame
