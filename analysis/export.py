@@ -40,7 +40,8 @@ class Exports:
         self._taken: set[str] = set()
 
     def pdf(self, figure: Figure, *parts: str) -> Download:
-        return self._add(parts, "pdf", "application/pdf", lambda: pdf_bytes(figure))
+        truetype = self._folder is not None
+        return self._add(parts, "pdf", "application/pdf", lambda: pdf_bytes(figure, truetype))
 
     def csv(self, table: pd.DataFrame, *parts: str) -> Download:
         return self._add(parts, "csv", "text/csv", lambda: csv_bytes(table), 2 * table.size)
@@ -75,11 +76,11 @@ def slug(text: str) -> str:
     return "-".join(re.findall("[a-z0-9]+", spelt.lower()))[:_LONGEST_PART].rstrip("-")
 
 
-def pdf_bytes(figure: Figure) -> bytes:
-    """With TrueType fonts, which journals ask for, and no date, so a rerun gives the same file."""
+def pdf_bytes(figure: Figure, truetype: bool) -> bytes:
+    """With no date, so a rerun gives the same file. Journals ask for TrueType, which is slower."""
     freeze_layout(figure)
     file = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42}):
+    with matplotlib.rc_context({"pdf.fonttype": 42 if truetype else 3}):
         figure.savefig(file, format="pdf", dpi=300, metadata={"CreationDate": None})
     return file.getvalue()
 

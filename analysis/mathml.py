@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from fedbound.analysis.notation import Item, UnreadableError, read
 
@@ -77,8 +77,8 @@ def _math(content: Markup) -> Markup:
 
 
 def _tag(name: str, /, *children: str, **attributes: str) -> Markup:
-    listed = Markup().join(Markup(' {}="{}"').format(*pair) for pair in attributes.items())
-    return Markup("<{0}{1}>{2}</{0}>").format(name, listed, Markup().join(children))
+    listed = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items())
+    return Markup(f"<{name}{listed}>{''.join(map(escape, children))}</{name}>")
 
 
 def _row(items: Sequence[Item], style: _Style) -> Markup:

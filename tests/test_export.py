@@ -63,8 +63,9 @@ def test_a_pdf_is_the_same_each_time_and_labels_stay_text():
             left.plot([0, 1], label=literal(r"_$\frac$"))
             right.remove()
         assert len(left.get_legend().get_texts()) == 1
-        return pdf_bytes(figure)
+        return pdf_bytes(figure, truetype=True)
 
     first = drawn()
     assert first.startswith(b"%PDF")
+    assert b"/Type3" not in first
     assert first == drawn()
