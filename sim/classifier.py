@@ -152,7 +152,7 @@ class Classifier(Problem):
 
     @property
     def gradient_cost(self) -> int:  # type: ignore[override]
-        typical = min(math.ceil(self.counts.mean()), self.rows_at_once)
+        typical = min(math.ceil(len(self.labels) / self.clients), self.rows_at_once)
         return len(self.start) + (self.sample_width or typical) * self.row_cost
 
     @property

@@ -38,12 +38,12 @@ def pays(widths: Sequence[int], counts: Indices, protocol: Protocol) -> bool:
 
 
 class LowRankDense(Dense):
-    steps = 1  # minibatches that a client draws
+    most_rank = 0  # distinct rows that a client can draw in a round
 
     @property
     def gradient_cost(self) -> int:  # type: ignore[override]
         """With the rows, their Gram matrix, and the coordinates of u and of a gradient."""
-        rank = min(int(self.counts.max()), self.steps * self.sample_width)
+        rank = self.most_rank
         return super().gradient_cost + rank * (self.widths[0] + 2 * rank + 4 * self.widths[1])
 
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:

@@ -79,7 +79,8 @@ def _dense(
     if not low_rank.pays(widths, data.counts, protocol):
         return Dense(*arguments)
     problem = low_rank.LowRankDense(*arguments)
-    problem.steps = protocol.gradients_per_client
+    drawn = protocol.gradients_per_client * problem.sample_width
+    problem.most_rank = min(int(data.counts.max()), drawn)
     return problem
 
 
