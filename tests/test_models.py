@@ -381,9 +381,10 @@ def test_a_saturated_softmax_refutes_no_claim(tmp_path):
     assert fedbound.check(fedbound.train(data, out=tmp_path, **keys).folder).ok
 
 
-def test_a_low_rank_run_in_float32_breaks_no_claim(tmp_path):
+@pytest.mark.parametrize("model", [{"kind": "mlp", "hidden": [200]}, {"kind": "cnn"}])
+def test_a_low_rank_or_convolutional_run_in_float32_breaks_no_claim(model, tmp_path):
     keys = {"rounds": 15, "blur": 5, "sparsity": 0.5, "clip_norm": 0.15, "local_steps": 4}
-    tables = digits(model={"kind": "mlp", "hidden": [200]}, batch_size=1, dtype="float32", **keys)
+    tables = digits(model=model, batch_size=1, dtype="float32", **keys)
     verdicts = fedbound.check(fedbound.run(tables, tmp_path))
     exact = "protocol-gate", "protocol-length", "protocol-clip", "eq16-repaired"
     assert (verdicts.ok, {verdicts[name].verdict for name in exact}) == (True, {"holds"})
