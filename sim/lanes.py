@@ -23,7 +23,10 @@ _MOST_LANES = 8  # each holds a block's tensors
 def side_by_side(
     work: Callable[[Block], T], parts: Sequence[Block], cores: int
 ) -> Iterator[Iterator[T]]:
-    """`map(work, parts)` on so many cores, at most a block for each lane ahead of its reader."""
+    """`map(work, parts)` on so many cores, at most a block for each lane ahead of its reader.
+
+    The reader gets a lane's share of the pool too, whose idle threads would spin on their cores.
+    """
     lanes = min(cores, len(parts), _MOST_LANES)
     if lanes == 1:
         with threads(cores):
@@ -35,18 +38,16 @@ def side_by_side(
         with torch.inference_mode(inference), torch.no_grad():  # a thread has modes of its own
             return work(block)
 
-    def in_order() -> Iterator[T]:
-        ahead: deque[Future[T]] = deque()
-        for block in parts:
+    def in_order(ahead: deque[Future[T]]) -> Iterator[T]:
+        for block in parts[lanes:]:
             ahead.append(pool.submit(in_lane, block))
-            if len(ahead) > lanes:
-                yield ahead.popleft().result()
+            yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
     with threads(cores // lanes):
         pool = ThreadPoolExecutor(lanes, "fedbound", torch.set_num_threads, (cores // lanes,))
         try:
-            yield in_order()
+            yield in_order(deque(pool.submit(in_lane, block) for block in parts[:lanes]))
         finally:
             pool.shutdown(cancel_futures=True)

@@ -20,7 +20,7 @@ from fedbound.sim.problem import Indices, Local, Uniforms
 
 _SMALLEST_LAYER = 2**12
 _PASS = 40  # multiplications that take as long as a step's passes over one stored number
-_GROUP = 2**16  # numbers in the rows that a CPU multiplies at once, and keeps in its cache
+_GROUP = 2**18  # numbers in the rows that a CPU multiplies at once, and keeps in its cache
 
 
 def pays(widths: Sequence[int], counts: Indices, protocol: Protocol) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedbound.sim.blocks import Measured
+from fedbound.sim.devices import threads
 from fedbound.sim.mechanism import norm, quick_norm, safe_norm
 from fedbound.sim.problem import Evaluation
 from fedbound.sim.protocol import Federated, Part, Round
@@ -38,16 +39,17 @@ def measure_clients(run: Federated, part: Part) -> Measured:
 
 
 def measure_round(round_: Round, present: Tensor, clients: Measured) -> Measured:
-    size = present.sum(1)
-    return {
-        "cohort_size": size,
-        "clip_fraction": ((clients["alpha"] < 1) & present).sum(1).double() / size.clamp(min=1),
-        "discarded_count": (clients["discarded"] & present).sum(1),
-        "aggregate_norm": norm(round_.aggregate),
-        "noise_norm": norm(round_.noise),
-        "step_norm": norm(round_.next_x - round_.x),
-        "model_norm": norm(round_.x),
-    }
+    size, clipped = present.sum(1), ((clients["alpha"] < 1) & present).sum(1)
+    with threads(1):  # a pool, once woken, would spin on the cores that the next round needs
+        return {
+            "cohort_size": size,
+            "clip_fraction": clipped.double() / size.clamp(min=1),
+            "discarded_count": (clients["discarded"] & present).sum(1),
+            "aggregate_norm": norm(round_.aggregate),
+            "noise_norm": norm(round_.noise),
+            "step_norm": norm(round_.next_x - round_.x),
+            "model_norm": norm(round_.x),
+        }
 
 
 def measure_steps(run: Federated, part: Part, direction: Tensor) -> Measured:

@@ -85,33 +85,34 @@ class Federated:
         watch: Callable[[Part], None] = lambda _: None,
         keep_path: bool = False,
     ) -> Round:
-        protocol, slots = self.protocol, cohort.clients.shape[1]
-        present = upload(cohort.present, x.device)
-        scale = protocol.sigma * protocol.clip_norm
-        total, noise = x.new_zeros(x.shape), x.new_zeros(x.shape)
-        if by_clients := scale and protocol.noise_at == "clients":
-            standard, shares = self.draws.noise(t, slots), mechanism.noise_shares(present, scale)
-        elif scale:
-            once = self.draws.noise(t, 1)(Block(slice(0, len(x)), slice(0, 1)))
-            noise = mechanism.server_noise(once[:, 0], scale)
-
         def train(block: Block) -> Updates:
             samples = None if cohort.samples is None else cohort.samples[block]
             with self.draws.for_problem(t, Purpose.BATCHES, block):
                 return self.updates(x[block.rows], cohort.clients[block], samples, keep_path)
 
+        protocol, slots = self.protocol, cohort.clients.shape[1]
+        present = upload(cohort.present, x.device)
+        scale = protocol.sigma * protocol.clip_norm
         parts = list(blocks(len(x), slots, self.clients_at_once))
         with self._each(train, parts) as trained:
-            for block, updates in zip(parts, trained, strict=True):
+            total, noise = x.new_zeros(x.shape), x.new_zeros(x.shape)
+            if by_clients := scale and protocol.noise_at == "clients":
+                standard = self.draws.noise(t, slots)
+                shares = mechanism.noise_shares(present, scale)
+            elif scale:
+                once = self.draws.noise(t, 1)(Block(slice(0, len(x)), slice(0, 1)))
+                noise = mechanism.server_noise(once[:, 0], scale)
+            for block in parts:
                 members, own = present[block], None
-                total[block.rows] += mechanism.cohort_sum(updates.clipped.update, members)
-                if by_clients:
+                if by_clients:  # first, while other threads may still be training
                     own = mechanism.client_noise(standard(block), shares[block])
                     noise[block.rows] += own.sum(1)
+                updates = next(trained)
+                total[block.rows] += mechanism.cohort_sum(updates.clipped.update, members)
                 watch(Part(block, cohort.clients[block], members, updates, own))
-        aggregate = mechanism.average(total, protocol.cohort_size)
-        noise = mechanism.average(noise, protocol.cohort_size)
-        return Round(x, aggregate, noise, x + protocol.server_lr * (aggregate + noise))
+            aggregate = mechanism.average(total, protocol.cohort_size)
+            noise = mechanism.average(noise, protocol.cohort_size)
+            return Round(x, aggregate, noise, x + protocol.server_lr * (aggregate + noise))
 
     def _each(
         self, train: Callable[[Block], Updates], parts: list[Block]
