@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import fedbound
 from fedbound.checks.counterexample import judge_instance
 from fedbound.checks.exact import trials
+from fedbound.checks.exact.band import Forecast, Samples
+from fedbound.checks.experiment import Experiment
 from fedbound.sim.config_file import parse_config
 
 from builders import CLAIMS, separable
@@ -33,9 +36,14 @@ def test_the_prediction_is_within_the_band_at_every_round(claim):
     assert abs(result.lhs - result.rhs) < result.margin < 0.15 * result.rhs
 
 
-@pytest.mark.parametrize("name", ["Poisson treated as fixed-size", "privacy noise 2% high"])
-def test_a_small_error_in_the_prediction_is_refuted(name):
-    assert catcher(f"prediction: {name}").id.startswith("quadratic")
+def test_an_error_of_two_percent_in_the_noise_is_refuted():
+    assert catcher("prediction: privacy noise 2% high").id == FIXED.id
+
+
+def test_poisson_cohorts_are_told_from_those_of_fixed_size():
+    config = parse_config(quadratic(sampling="poisson", start=[9, 9]))
+    with planted(FAULTS["prediction: Poisson treated as fixed-size"]):
+        assert judge_instance(POISSON, config).verdict == "refuted"
 
 
 def test_a_counterexample_replays_until_the_error_is_mended(tmp_path):
@@ -115,6 +123,13 @@ def test_a_deterministic_run_is_judged_exactly_past_its_convergence(dtype, tmp_p
 def test_a_mean_that_rests_on_rare_paths_refutes_nothing(weights, keys, tmp_path):
     tables = separable(weights, shape="quadratic", cohort_size=1, clip_norm=1e6, **keys)
     assert checked(tables | {"replicates": 200}, tmp_path).verdict == "inconclusive"
+
+
+def test_the_mean_of_many_equal_replicates_loses_no_digits():
+    config = parse_config(separable(shape="quadratic", start=[1.1], local_lr=0.1))
+    x = np.tile([1.1, 0.99], (10**6, 1))
+    samples = Samples.of(np.arange(2), x, x**2 / 2, x)
+    assert Forecast(config, Experiment(config).setting).band(samples).outcome == "kept"
 
 
 def test_an_unknown_procedure_is_refused():

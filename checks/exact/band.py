@@ -124,8 +124,10 @@ class Forecast:
         predicted = np.stack(expected, axis=-1)[samples.rounds]
         sampled = bool(s.sigma or s.P < s.N or self._given.gradient_noise.any())
         margin = sure_margin = np.zeros(shape)
+        # Summing many equal values would round by more than the run did.
+        offsets = samples.values - samples.values[0]
         if sampled:
-            cells = samples.values.reshape(draws, -1)
+            cells = offsets.reshape(draws, -1)
             margin = statistics.student_margin(cells).reshape(shape)
             # Cohorts multiply the error, so the mean can come to rest on paths too rare to be
             # drawn: those that stay as far out as any path has been.
@@ -134,7 +136,7 @@ class Forecast:
                 sure_margin = np.full(shape, np.inf)
         return Band(
             rounds=samples.rounds,
-            observed=samples.values.mean(0),
+            observed=samples.values[0] + offsets.mean(0),
             predicted=predicted,
             margin=margin,
             sure_margin=sure_margin,
