@@ -55,6 +55,8 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
     """Reads only the table of rounds, and none of the constants that a network lacks."""
     if run.summary.status == "diverged" or run.rounds["discarded_count"].any():
         return _diverged(run)
+    if run.config.objective is not None and s.f_star == -math.inf:
+        return Diagnosis("With these weights f has no lower bound, so no setting converges.")
     with np.errstate(all="ignore"):
         found = split(run, s)
     if found is None:

@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 
 import fedbound
+from fedbound import claim, equal
 from fedbound.analysis import predictions
 from fedbound.analysis.curvature import curvature
 from fedbound.analysis.diagnosis import diagnose
 from fedbound.checks.experiment import Experiment
+from fedbound.checks.falsify import falsify
+from fedbound.checks.search import Budget
 from fedbound.sim.config_file import parse_config
 from fedbound.sim.folder import read_run
+from fedbound.sim.quantities import Detail
 
 from builders import EVERYTHING, ROOT, digits, records, separable
 
@@ -54,6 +58,15 @@ def test_the_parts_add_up_and_are_unbiased_for_the_enumerated_ones():
     for name in PARTS:
         expected = exact.weights @ exact.values[name].ravel()
         assert abs(drawn[name].mean() - expected) < 4 * drawn[name].std() / 200 < abs(expected)
+
+
+def test_the_search_measures_the_causes_only_for_a_claim_that_reads_them():
+    experiment = Experiment(parse_config(separable()))
+    plain = experiment.measure(EVERYTHING & ~Detail.CAUSES, expectation=True, noisy=False, seed=0)
+    assert "bias_sq" in plain.values
+    assert not {*PARTS, "noiseless_loss"} & set(plain.values)
+    total = claim("parts")(lambda m, s: equal(sum(getattr(m, name) for name in PARTS), m.bias_sq))
+    assert falsify(total, 0, Budget(40, 30, ())).verdict == "holds"
 
 
 def huber(weights, **keys):
@@ -167,6 +180,11 @@ def test_an_unmeasured_run_is_told_what_to_set(tmp_path):
 def test_a_run_at_its_optimum_blames_nothing(tmp_path):
     found = diagnosed(stored(huber([[1], [1]], local_lr=0.9, rounds=40, **APART), tmp_path))
     assert (found.cause, "no cause is above rounding" in found.sentence) == (None, True)
+
+
+def test_an_objective_without_a_minimum_gets_no_advice(tmp_path):
+    found = diagnosed(stored(huber([[1], [-2]], rounds=2), tmp_path))
+    assert (found.advice, "no lower bound" in found.sentence) == (None, True)
 
 
 def test_unfinished_and_diverged_runs_say_so(tmp_path):
