@@ -16,6 +16,8 @@ from fedbound.analysis.sections import (
     run_section,
     search_section,
 )
+from fedbound.analysis.sweep.folder import is_sweep
+from fedbound.analysis.sweep.report import describe_sweep
 from fedbound.analysis.typeset import symbols, typeset
 from fedbound.checks.results import read_verdicts
 
@@ -54,7 +56,9 @@ def render_report(folders: Sequence[Path], export: Path | None = None) -> str:
 
 def _sections(folder: Path) -> Iterator[Section]:
     verdicts = read_verdicts(folder)
-    if verdicts is not None and verdicts.kind == "search":
+    if is_sweep(folder):
+        yield Section("Sweep", folder, *describe_sweep(folder))
+    elif verdicts is not None and verdicts.kind == "search":
         yield search_section(folder, verdicts)
         yield from (run_section(folder / inner, found) for inner, found in verdicts.runs.items())
     else:

@@ -103,3 +103,11 @@ def audit(result: Audit) -> list[str]:
         f"of the time with at most {result.false_alarm_rate:.2%} false alarms, where the claim "
         f"allows {result.allowed_hit_rate:.2%}.",
     ]
+
+
+def interval(value: float, margin: float, sign: str = "") -> str:
+    """To the margin's first two digits. Without a margin, to four of its own."""
+    if not margin > 1e-9 * abs(value):
+        return "" if math.isnan(value) else f"{round(value, 12) + 0.0:{sign}.4g}"
+    digits = max(0, 1 - math.floor(math.log10(margin)))
+    return f"{value:{sign}.{digits}f} ± {margin:.{digits}f}"

@@ -11,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard.summary import hparams
 
 from fedbound.sim.config import Config, Model
+from fedbound.sim.problem import Problem
 
 _ROUND_SCALARS = {
     "loss": "1_convergence/loss",
@@ -35,10 +36,10 @@ _BUCKETS = 20
 _METRICS = "loss", "test_accuracy", "validation_accuracy", "epsilon"
 
 
-def opening_events(config: Config, clients: int, time: float) -> list[Event]:
+def opening_events(config: Config, problem: Problem, time: float) -> list[Event]:
     """add_hparams would open a second run. These put the same data in this one."""
     metrics = {_ROUND_SCALARS[name]: 0.0 for name in _METRICS}
-    summaries = hparams(_hyperparameters(config, clients), metrics)
+    summaries = hparams(_hyperparameters(config, problem), metrics)
     version = Event(wall_time=time, file_version="brain.Event:2")
     return [version, *(Event(wall_time=time, summary=summary) for summary in summaries)]
 
@@ -104,14 +105,20 @@ class _ByRound(NamedTuple):
             yield t, dict(zip(fields, row, strict=True))
 
 
-def _hyperparameters(config: Config, clients: int) -> dict[str, Any]:
+def _hyperparameters(config: Config, problem: Problem) -> dict[str, Any]:
     """The same keys for every run, since TensorBoard drops columns that some runs lack."""
     model = Path((config.model or Model()).kind).name
     return {
         **{key: value or 0 for key, value in config.protocol if key != "target_epsilon"},
         "problem": config.objective.shape if config.objective else model,
         "partition": config.data.partition if config.data else "none",
-        "clients": clients,
+        "alpha": config.data.alpha if config.data else 0,
+        "hidden": ",".join(map(str, (config.model or Model()).hidden))
+        if model == "mlp"
+        else "none",
+        "heterogeneity": config.objective.heterogeneity if config.objective else 0,
+        "clients": problem.clients,
+        "parameters": len(problem.start),
         "replicates": config.replicates,
         "seed": str(config.seed),
     }

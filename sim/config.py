@@ -235,7 +235,9 @@ class Config(Section):
     model: Model | None = None
     objective: Objective | None = None
     protocol: Protocol
-    sweep: dict[str, Any] | None = Field(default=None, description="ignored by `run`")
+    sweep: dict[str, Any] | None = Field(
+        default=None, description="the grid of a [sweep](sweeps.md); ignored by `run`"
+    )
     counterexample: Counterexample | None = None
 
     @property

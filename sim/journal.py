@@ -124,7 +124,7 @@ class Journal:
     def _kept_events(self) -> Iterator[list[Event]]:
         now = time.time()
         times = defaultdict(lambda: now, wall_times(self._folder))
-        yield board.opening_events(self._config, self._problem.clients, times[0])
+        yield board.opening_events(self._config, self._problem, times[0])
         for path, parts in rewind.kept_parts(self._folder, self._saved):
             rounds = rewind.restate(path, parts["rounds"], self._config, self._epsilons)
             yield board.round_events(rounds, parts["clients"], times)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -21,3 +23,17 @@ torch.set_num_threads(1)  # the tensors are small, and two threads crawl on a bu
 def digits_run(tmp_path_factory):
     """The documented config's run folder. Tests that change it work on a copy."""
     return fedbound.run(DIGITS, tmp_path_factory.mktemp("runs") / "digits")
+
+
+@pytest.fixture
+def in_process_sweeps(monkeypatch):
+    """A worker process takes seconds to start. test_sweep_workers.py has real ones."""
+
+    def run(jobs):
+        for k, job in reversed(list(enumerate(jobs))):
+            try:
+                yield k, job()
+            except fedbound.InputError as error:
+                yield k, error
+
+    monkeypatch.setattr("fedbound._sweep_job.local_workers", lambda *_: nullcontext(run))

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from fedbound import theory
 from fedbound._api import assert_claim, check, replay, report, run, verify
 from fedbound._privacy import Privacy, audit, privacy
+from fedbound._sweep import sweep
 from fedbound._train import Trained, train
 from fedbound.checks import ledger
 from fedbound.checks.audit.result import Audit
@@ -38,6 +39,7 @@ __all__ = [
     "replay",
     "report",
     "run",
+    "sweep",
     "theory",
     "train",
     "verify",

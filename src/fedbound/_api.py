@@ -62,8 +62,11 @@ def check(folder: AnyPath, *, claims: Claims = None) -> Verdicts:
     return verdicts
 
 
-def report(*folders: AnyPath, out: AnyPath | None = None) -> Path:
-    """Write one page for run folders and `verify` folders: by default report.html in the first."""
+def report(*folders: AnyPath, out: AnyPath | None = None, export: AnyPath | None = None) -> Path:
+    """Write one page for run, sweep and `verify` folders: by default report.html in the first.
+
+    The folder `export` also gets each figure as PDF and each table as CSV.
+    """
     if not folders:
         raise InputError("no folder was given. Give at least one run folder.")
     page = Path(out) if out is not None else Path(folders[0]) / "report.html"
@@ -72,7 +75,9 @@ def report(*folders: AnyPath, out: AnyPath | None = None) -> Path:
 
     from fedbound.analysis.report import render_report
 
-    html = render_report([Path(folder) for folder in folders])
+    html = render_report(
+        [Path(folder) for folder in folders], None if export is None else Path(export)
+    )
     page.parent.mkdir(parents=True, exist_ok=True)
     write_whole(page, html.encode())
     return page

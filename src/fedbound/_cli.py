@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from fedbound import _api, _privacy
+from fedbound import _api, _privacy, _sweep
 from fedbound.sim.errors import InputError
 from fedbound.sim.interrupts import on_stop
 
@@ -129,6 +129,27 @@ def run(
 
 
 @app.command()
+def sweep(
+    config: Annotated[Path, typer.Argument(help="A TOML config with a sweep table.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or this sweep's own.")],
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Local processes.", show_default="one a GPU, or a core"),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
+) -> None:
+    """Run a grid of configs, skipping what is finished. Exit 1 if a point failed."""
+    with _bad_input_exits("The same command goes on from here."):
+        rows = _sweep.sweep(config, out, workers=workers, scheduler=scheduler, progress=True)
+    from fedbound import _terminal
+
+    _terminal.show_sweep(out)
+    raise typer.Exit(int((rows["error"] != "").any()))
+
+
+@app.command()
 def check(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
     claims: ClaimsFile = None,
@@ -145,14 +166,19 @@ def check(
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run or verify folders.")],
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Run, sweep or verify folders.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The page.", show_default="DIR/report.html")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save figures as PDF, tables as CSV.")
     ] = None,
 ) -> None:
     """Write one self-contained HTML report."""
     with _bad_input_exits():
-        print(f"Report: {_api.report(*folders, out=out)}")
+        print(f"Report: {_api.report(*folders, out=out, export=export)}")
 
 
 @app.command()

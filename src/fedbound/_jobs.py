@@ -12,6 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 from torch import Tensor
 
+from fedbound.analysis import overlay
 from fedbound.checks.algebra import check_algebra
 from fedbound.checks.claim import Claim
 from fedbound.checks.falsify import false_alarm_level, falsify
@@ -47,6 +48,8 @@ def simulate(
             held.enter_context(locked(folder))
             earlier = earlier_run(folder, config, problem)
             if earlier and earlier.finished:
+                if not (folder / overlay.FILE).exists():
+                    overlay.write_overlay(folder)
                 return earlier.state.x
         plan = Plan(earlier.config if earlier else config, problem)
         if not started:  # only now, so that bad input leaves no folder
@@ -63,8 +66,10 @@ def simulate(
             adjacency=plan.guarantee.adjacency,
             target_epsilon=earlier.target_epsilon if earlier else plan.target_epsilon,
         )
-        with _bar("Simulating rounds", rounds, progress, done) as bar:
-            return record_run(plan.config, plan.run, folder, accounting, bar, earlier)
+        with bar("Simulating rounds", rounds, progress, done) as shown:
+            final = record_run(plan.config, plan.run, folder, accounting, shown, earlier)
+        overlay.write_overlay(folder)
+        return final
 
 
 def _cost_notice(config: Config, problem: Problem) -> Iterator[str]:
@@ -95,13 +100,13 @@ def search(
     pool = joblib.Parallel(processes, return_as="generator_unordered", batch_size=1)
     results: dict[str, Result] = {}
     runs: dict[str, Verdicts] = {}
-    with _bar("Testing claims", len(tasks), progress) as bar:
+    with bar("Testing claims", len(tasks), progress) as shown:
         for outcome in pool(tasks):
             if isinstance(outcome, Result):
                 results[outcome.id] = outcome
             else:
                 runs[_DIGITS_RUN] = outcome
-            bar.advance()
+            shown.advance()
     on_runs = sum(run.false_alarm_level or 0 for run in runs.values())
     return Verdicts(
         kind="search",
@@ -141,8 +146,8 @@ class _Bar:
 
 
 @contextmanager
-def _bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[_Bar]:
+def bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[_Bar]:
     columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
     console = Console(stderr=True)
-    with bars.Progress("{task.description}", *columns, console=console, disable=not shown) as bar:
-        yield _Bar(bar, bar.add_task(title, total=total, completed=done))
+    with bars.Progress("{task.description}", *columns, console=console, disable=not shown) as live:
+        yield _Bar(live, live.add_task(title, total=total, completed=done))

@@ -21,7 +21,7 @@ def say(text: str) -> None:
 
 
 def show_verdicts(verdicts: Verdicts) -> None:
-    table = Table(
+    table = _table(
         Column(
             "claim", overflow="fold", min_width=min(28, max(len(r.id) for r in verdicts.claims))
         ),
@@ -29,10 +29,6 @@ def show_verdicts(verdicts: Verdicts) -> None:
         Column("left", justify="right", no_wrap=True),
         Column("right", justify="right", no_wrap=True),
         Column("note", overflow="fold"),
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-        collapse_padding=True,
-        show_edge=False,
     )
     unjudged: dict[tuple[str, str], list[str]] = {}  # many claims share one long reason
     for result in verdicts.claims:
@@ -67,6 +63,31 @@ def show_run(folder: Path) -> None:
     outcome += "" if accuracy is None else f", test accuracy {accuracy:.1%}"
     say(f"{folder}: {summary.rounds_done} rounds on {summary.device}, {outcome}")
     say(f"Privacy: {wording.privacy(summary)}")
+
+
+def show_sweep(folder: Path) -> None:
+    from fedbound.analysis import tables
+    from fedbound.analysis.sweep.report import describe_sweep
+
+    facts, parts = describe_sweep(folder)
+    for part in parts:
+        if part.table is not None:
+            shown = tables.printed(part.table)
+            table = _table(*(Column(Text(name), overflow="fold") for name in shown.columns))
+            for row in shown.rows:
+                table.add_row(*map(Text, row))
+            say(f"\n{part.title}")
+            Console().print(table)
+    say("")
+    for line in filter(None, [*(part.finding for part in parts), facts["Privacy"]]):
+        say(line)
+    say(f"{folder / 'results.parquet'}: {facts['Result']}. For figures: fedbound report {folder}")
+
+
+def _table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False
+    )
 
 
 def show_replay(result: Result) -> None:

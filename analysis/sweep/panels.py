@@ -1,0 +1,37 @@
+"""Small multiples, with one legend for all."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedbound.checks.evidence import Array
+
+
+@contextmanager
+def panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
+    columns = min(count, 2 if count == 4 else 3)
+    rows = math.ceil(count / columns)
+    with sns.axes_style("whitegrid"), sns.plotting_context("notebook", font_scale=0.85):
+        figure = Figure(figsize=(10.5, 0.5 + 3.6 * rows**0.8), layout="constrained")
+        axes = [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
+        yield figure, axes
+        named = {
+            label: handle
+            for panel in axes
+            for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+        }
+        if len(named) > 1:
+            figure.legend(named.values(), named, loc="outside lower center", ncols=5, frameon=False)
+
+
+def set_ticks(panel: Axes, x: Array) -> None:
+    """At the swept values, on a logarithmic axis if they allow one."""
+    if x.min() > 0:
+        panel.set_xscale("log")
+    shown = x[:: math.ceil(len(x) / 6)]
+    panel.set_xticks(shown, [f"{value:g}" for value in shown])
+    panel.set_xticks([], minor=True)

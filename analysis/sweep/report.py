@@ -1,0 +1,80 @@
+"""A sweep's section of the report."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedbound.analysis.illustration import Illustration
+from fedbound.analysis.sweep.folder import SweepFolder, read_sweep
+from fedbound.analysis.sweep.outcome_figures import illustrate_outcomes
+from fedbound.analysis.sweep.scaling_figures import illustrate_scaling
+
+
+class Described(NamedTuple):
+    facts: dict[str, str]
+    illustrations: list[Illustration]
+
+
+def describe_sweep(folder: Path) -> Described:
+    sweep = read_sweep(folder)
+    parts = [*illustrate_scaling(sweep), *illustrate_outcomes(sweep)]
+    if sweep.trials is not None:
+        parts.append(_tuning(sweep))
+    failed = sweep.results[sweep.results["error"] != ""].drop_duplicates("point")
+    if len(failed):
+        table = failed[["variant", *sweep.grid.swept, "error"]]
+        finding = f"{len(failed)} of the {sweep.results['point'].nunique()} points failed."
+        caption = "These are left out of everything above."
+        parts.append(Illustration("Failed points", None, caption, table, finding=finding))
+    return Described(_facts(sweep), parts)
+
+
+def _facts(sweep: SweepFolder) -> dict[str, str]:
+    grid, rows = sweep.grid, sweep.results
+    finished = rows[rows["error"] == ""]
+
+    def listed(axes: dict[str, list[object]]) -> str:
+        return "; ".join(f"{key} = {', '.join(map(str, values))}" for key, values in axes.items())
+
+    fixed = {key: [value] for key, value in grid.base.items() if key not in grid.shared}
+    facts = {
+        "Config": listed(fixed),
+        "Swept": listed(grid.shared),
+        **{
+            f"Variant {name}": listed(own) or "no change"
+            for name, own in grid.variants.items()
+            if name
+        },
+        "Result": f"{finished['point'].nunique()} of {rows['point'].nunique()} points finished",
+        "Privacy": _privacy(finished),
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def _privacy(rows: pd.DataFrame) -> str:
+    private = rows[np.isfinite(rows["epsilon"])]
+    if private.empty:
+        return "No run is private."
+
+    def each(column: str) -> str:
+        return " or ".join(map(str, private[column].unique()))
+
+    return (
+        f"Each ε covers one run, at δ = {each('delta')} ({each('adjacency')}; {each('accountant')} "
+        "accountant). Releasing several runs, or choosing among them, spends more."
+    )
+
+
+def _tuning(sweep: SweepFolder) -> Illustration:
+    grid, rows = sweep.grid, sweep.results
+    keys = [key for key in grid.swept if key != "seed"]
+    chosen = rows[rows["error"] == ""].drop_duplicates(["variant", *keys])
+    on_data = rows["validation_accuracy"].notna().any()
+    caption = (
+        f"Each row is the best of {grid.trials} trials, by "
+        f"{'accuracy on the validation rows' if on_data else 'final loss'}. "
+        "A choice at the end of its list may be short of the optimum."
+    )
+    return Illustration("Tuned settings", None, caption, chosen[["variant", *keys]], sweep.trials)

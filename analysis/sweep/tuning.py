@@ -1,0 +1,53 @@
+"""Choosing the tuned keys for each cell of a sweep. Test rows play no part."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+
+from fedbound.analysis.sweep.grid import Axes, Grid, Point, Values, count, crossed
+from fedbound.analysis.sweep.results import Outcome
+
+
+def cells(grid: Grid) -> Iterator[tuple[str, Values]]:
+    """What is tuned by itself: a variant, at one value of each untuned axis but the seed."""
+    for variant in grid.variants:
+        axes = {key: values for key, values in grid.reported(variant).items() if key != "seed"}
+        yield from ((variant, values) for values in crossed(axes))
+
+
+def candidates(grid: Grid, variant: str) -> list[Values]:
+    """`grid.trials` distinct settings.
+
+    Every variant tries the same settings of the shared keys, in the same order, and spreads those
+    of its own keys evenly over them. So none has better luck with the shared keys than another.
+    """
+    tuned = {key: values for key, values in grid.axes(variant).items() if key in grid.tuned}
+    own = {key: values for key, values in tuned.items() if key in grid.variants[variant]}
+    shared = {key: values for key, values in tuned.items() if key not in own}
+    firsts, seconds = _shuffled(shared, grid.trials), _shuffled(own, grid.trials)
+    pairs = islice(product(range(len(seconds)), range(len(firsts))), grid.trials)
+    return [firsts[k] | seconds[(k + shift) % len(seconds)] for shift, k in pairs]
+
+
+def _shuffled(axes: Axes, most: int) -> list[Values]:
+    """Up to `most` of the axes' combinations, without listing them all."""
+    rng, chosen = random.Random(0), dict[int, Values]()
+    while len(chosen) < min(most, count(axes)):
+        # Of the generator's methods, only random() gives the same numbers in every Python.
+        rest = index = int(rng.random() * count(axes))
+        chosen[index] = {}
+        for key, values in axes.items():
+            rest, position = divmod(rest, len(values))
+            chosen[index][key] = values[position]
+    return list(chosen.values())
+
+
+def best(trials: Sequence[Outcome]) -> Point | None:
+    """The first trial of highest validation accuracy or, for an objective, of lowest loss."""
+    scores = {}
+    for k, (point, _, rows) in enumerate(trials):
+        if point.config and not isinstance(rows, str):
+            score = rows["validation_accuracy"] if point.config.data else -rows["final_loss"]
+            if score.notna().all():
+                scores[k] = score.mean()
+    return trials[max(scores, key=scores.__getitem__)].point if scores else None

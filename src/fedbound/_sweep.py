@@ -1,0 +1,49 @@
+"""A grid of runs, and the tuning before it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedbound._api import AnyPath
+from fedbound.analysis.sweep.grid import parse_grid
+from fedbound.sim.config_file import read_tables
+from fedbound.sim.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_MOST_WORKERS = 256
+
+
+def sweep(
+    config: AnyPath | Mapping[str, Any],
+    out: AnyPath,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: bool = False,
+) -> "DataFrame":
+    """Run every point of a config's [sweep] table, each into a run folder inside `out`.
+
+    It returns `out/results.parquet`, where a point that failed has its `error`. Called again, it
+    runs only what is unfinished. `workers` is a number of local processes, by default one for each
+    GPU or core; `scheduler` is the address of a Dask cluster to use in their place.
+    """
+    if workers is not None and scheduler is not None:
+        raise InputError("a scheduler brings its own workers. Give workers or scheduler, not both.")
+    if workers is not None and not 1 <= workers <= _MOST_WORKERS:
+        raise InputError(f"workers is {workers}. Give from 1 to {_MOST_WORKERS}.")
+    if scheduler is not None and not scheduler.strip():
+        raise InputError("the scheduler's address is empty. Give one as tcp://HOST:PORT.")
+    if isinstance(config, Mapping):
+        origin, tables, paths_from = "config", config, Path()
+    else:
+        origin, tables, paths_from = str(config), read_tables(Path(config)), Path(config).parent
+    try:
+        grid = parse_grid(tables)
+
+        from fedbound._sweep_job import run_sweep
+
+        return run_sweep(grid, paths_from, Path(out), workers, scheduler, progress)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None

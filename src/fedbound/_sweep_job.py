@@ -1,0 +1,133 @@
+"""Carrying out a sweep: tune, run what is unfinished, and write the tables."""
+
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from fedbound import _jobs
+from fedbound.analysis.sweep import folder as stored
+from fedbound.analysis.sweep import tuning
+from fedbound.analysis.sweep.grid import Grid, Point, crossed
+from fedbound.analysis.sweep.results import Outcome, measures, table
+from fedbound.analysis.sweep.workers import Workers, dask_workers, local_workers
+from fedbound.sim.config import Config
+from fedbound.sim.errors import FolderBusy, InputError
+from fedbound.sim.folder import read_run
+from fedbound.sim.problems import build_problem
+
+_PATIENCE = 60  # seconds, for a worker that was given up for lost to let go of its folder
+
+
+def run_sweep(
+    grid: Grid,
+    paths_from: Path,
+    folder: Path,
+    workers: int | None,
+    scheduler: str | None,
+    progress: bool,
+) -> pd.DataFrame:
+    point = partial(grid.point, folder=paths_from)
+    cells = list(tuning.cells(grid))
+    trials = [
+        [point(variant, values | tried) for tried in tuning.candidates(grid, variant)]
+        for variant, values in cells
+        if grid.tuned
+    ]
+
+    def repeats(variant: str) -> list[dict[str, int]]:
+        return crossed({key: seeds for key, seeds in grid.axes(variant).items() if key == "seed"})
+
+    first = [trial for own in trials for trial in own] or [
+        point(variant, values | seed) for variant, values in cells for seed in repeats(variant)
+    ]
+    if not any(one.config for one in first):
+        raise InputError(first[0].error)
+    with stored.held(folder, grid), _workers(first, folder, workers, scheduler, progress) as pool:
+        batch = _Batch(folder.absolute(), pool, progress)
+        if not grid.tuned:
+            return stored.write_table(folder / stored.RESULTS, table(grid, batch.run(first)))
+        tried = batch.run(first, "tuning")
+        stored.write_table(folder / stored.TRIALS, table(grid, tried).drop(columns="test_accuracy"))
+        chosen = []
+        for k, (variant, values) in enumerate(cells):
+            best = tuning.best(tried[k * grid.trials : (k + 1) * grid.trials])
+            chosen += [
+                Point(variant, values | seed, None, "none of its trials finished.")
+                if best is None
+                else point(variant, best.values | seed)
+                for seed in repeats(variant)
+            ]
+        return stored.write_table(folder / stored.RESULTS, table(grid, batch.run(chosen)))
+
+
+def _workers(
+    points: Sequence[Point], folder: Path, wanted: int | None, scheduler: str | None, progress: bool
+) -> AbstractContextManager[Workers]:
+    if scheduler is not None:
+        return dask_workers(scheduler, folder.absolute(), partial(_say, progress))
+    devices = {point.config.device for point in points if point.config}
+    shares_gpus = devices <= {"auto", "cuda"}  # a numbered device must stay visible to all
+    return local_workers(wanted, torch.cuda.device_count() if shares_gpus else 0)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    folder: Path
+    workers: Workers
+    progress: bool
+
+    def run(self, points: Sequence[Point], inside: str = "") -> list[Outcome]:
+        """Points with equal configs are one run. Raises InputError if no run gets through."""
+        parent = self.folder / inside
+        names = {path.name.rpartition("-")[2]: path.name for path in parent.glob("*/")}
+        jobs, labels = {}, dict[str, str]()
+        for point in points:
+            if point.config is None:
+                _say(self.progress, f"Failed: {point.label}: {point.error}")
+            elif (digest := point.digest) not in jobs:
+                name = names.setdefault(digest, point.folder_name)
+                jobs[digest] = partial(_run_point, point.config, parent / name)
+                labels[digest] = point.label
+        digests, ended = list(jobs), dict[str, pd.DataFrame | str]()
+        with _jobs.bar("Tuning" if inside else "Running points", len(jobs), self.progress) as bar:
+            for k, result in self.workers(list(jobs.values())):
+                if isinstance(result, BaseException):
+                    expected = isinstance(result, InputError | OSError)
+                    result = f"{type(result).__name__}: " * (not expected) + str(result)
+                    _say(self.progress, f"Failed: {labels[digests[k]]}: {result}")
+                ended[digests[k]] = result
+                bar.advance()
+        if all(isinstance(result, str) for result in ended.values()):
+            cause = ended[digests[0]] if digests else points[0].error
+            raise InputError(f"every point failed. The first: {cause}")
+        return [
+            Outcome(point, Path(inside, names[point.digest]).as_posix(), ended[point.digest])
+            if point.config
+            else Outcome(point, "", point.error)
+            for point in points
+        ]
+
+
+def _run_point(config: Config, folder: Path) -> pd.DataFrame:
+    """On a worker. A finished run is only read, once its data is seen to be the same."""
+    simulate = partial(_jobs.simulate, config, build_problem(config), folder, False, resume=True)
+    for _ in range(_PATIENCE):
+        with suppress(FolderBusy):
+            simulate()
+            break
+        time.sleep(1)
+    else:
+        simulate()
+    return measures(read_run(folder))
+
+
+def _say(shown: bool, line: str) -> None:
+    if shown:
+        print(line, file=sys.stderr)

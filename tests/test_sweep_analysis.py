@@ -1,0 +1,106 @@
+"""What a sweep's table is taken to show: exponents, floors and comparisons."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from tensorboard.plugins.hparams.metadata import (
+    SESSION_START_INFO_TAG,
+    parse_session_start_info_plugin_data,
+)
+
+import fedbound
+from fedbound.analysis.sweep.folder import SweepFolder
+from fedbound.analysis.sweep.grid import Grid
+from fedbound.analysis.sweep.outcomes import outcomes
+from fedbound.analysis.sweep.report import describe_sweep
+from fedbound.analysis.sweep.scaling import Series, series
+from fedbound.sim.config_file import read_tables
+
+from builders import ROOT
+
+pytestmark = pytest.mark.usefixtures("in_process_sweeps")
+X = np.array([1.0, 2, 4, 8])
+
+
+def example(name, variants, **protocol):
+    tables = read_tables(ROOT / "examples" / "sweeps" / f"{name}.toml")
+    tables["protocol"] |= protocol
+    return tables | {"sweep": {"variant": variants}}
+
+
+def parts(folder):
+    return {part.title: part for part in describe_sweep(folder).illustrations}
+
+
+def test_the_noise_floor_goes_as_sigma_squared_over_p_squared(tmp_path):
+    variants = {"σ": {"noise_multiplier": [0.25, 0.5, 1]}, "P": {"cohort_size": [16, 32, 64]}}
+    fedbound.sweep(example("scaling", variants, rounds=100), tmp_path)
+    fits = parts(tmp_path)["Scaling laws"].data.query("of == 'floor'").set_index("axis")
+    for column in "observed", "exact", "repaired":
+        assert fits[column].to_dict() == pytest.approx({"σ": 2, "P": -2}, abs=0.1)
+    assert (fits["margin"] < 0.05).all()
+    assert fits["power_law"].all()
+    settings = []
+    for events in tmp_path.glob("*/events.out.tfevents.*"):
+        for event in EventFileLoader(str(events)).Load():
+            for value in event.summary.value:
+                if value.tag == SESSION_START_INFO_TAG:
+                    content = value.metadata.plugin_data.content
+                    settings.append(parse_session_start_info_plugin_data(content).hparams)
+    assert len({tuple(sorted(own)) for own in settings}) == 1
+    assert sorted(own["cohort_size"].number_value for own in settings) == [16, 32, 32, 32, 64]
+
+
+def test_clipping_leaves_a_floor_that_is_the_bias(tmp_path):
+    fedbound.sweep(example("floor", {"c": {"clip_norm": [0.2, 0.4, 9]}}, rounds=200), tmp_path)
+    found = parts(tmp_path)
+    floor = found["The floor along each axis"]
+    assert floor.data["bias"][0] == pytest.approx(floor.data["observed"][0], rel=0.1)
+    assert floor.data["observed"][0] > 1e3 * floor.data["observed"][2]
+    assert "At clip_norm = 0.2, clipping leaves" in floor.finding
+    assert found["Scaling laws"].finding == ""  # it is no power law
+
+
+def test_an_exponents_interval_covers_it_at_its_stated_rate_with_correlated_points():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(2000):
+        draws = rng.gamma(8, size=16) * rng.gamma(30, size=(4, 1, 16))
+        value, margin = Series("", "k", X, {"y": X[:, None, None] ** -1.5 * draws}).exponent("y")
+        covered.append(abs(value + 1.5) < margin)
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
+
+
+def stored(grid, rows):
+    return SweepFolder(Path(), Grid(base={}, **grid), pd.DataFrame(rows), None)
+
+
+def test_an_axis_of_a_full_grid_is_pooled_over_the_settings_that_ran_whole():
+    rows = [
+        {"variant": "", "a": a, "b": b, "seed": 0, "replicate": 0, "observed_mean": a**2 / b}
+        for b in (3, 1, 2)
+        for a in X[::-1]
+    ]
+    rows[0]["observed_mean"] = np.nan  # a failed point
+    grid = {"shared": {"a": list(X), "b": [3, 1, 2]}, "variants": {"": {}}}
+    found = series(stored(grid, rows), ["observed_mean"])
+    assert [one.exponent("observed_mean").value for one in found] == pytest.approx([2, -1])
+
+
+def test_variants_are_compared_seed_by_seed():
+    accuracy = {"plain": [0.5, 0.7, 0.9], "new": [0.52, 0.71, 0.93]}
+    rows = [
+        {"variant": name, "seed": seed, "replicate": r, "epsilon": 1, "test_accuracy": a + r / 50}
+        for name, values in accuracy.items()
+        for seed, a in enumerate(values)
+        for r in (0, 1)
+    ]
+    grid = {"shared": {"seed": [0, 1, 2]}, "variants": {"plain": {}, "new": {}}}
+    found = outcomes(stored(grid, rows)).set_index("variant").loc["new"]
+    paired = stats.ttest_rel(accuracy["new"], accuracy["plain"]).confidence_interval()
+    alone = stats.ttest_1samp(accuracy["new"], 0).confidence_interval()
+    assert found["gain"] + np.array([-1, 1]) * found["gain_margin"] == pytest.approx(paired)
+    assert (found["draws"], found["margin"]) == pytest.approx((3, np.ptp(alone) / 2))
