@@ -1,6 +1,7 @@
 """A resumed or extended run equals an unbroken one, and any other change is refused by name."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -158,7 +159,9 @@ def test_a_run_of_format_1_is_extended(tmp_path):
     out = shutil.copytree(ROOT / "tests" / "format1" / "run", tmp_path / "out")
     config, before = tmp_path / "run.toml", contents(out)
     shutil.copy(out / "config.toml", config)
-    assert contents(fedbound.run(config, out, resume=True)) == before
+    after = contents(fedbound.run(config, out, resume=True))
+    assert after.pop(Path("events.out.tfevents.predictions"))
+    assert after == before
     config.write_text(config.read_text().replace("rounds = 12", "rounds = 15"))
     edit_summary(out, final_loss=2.3)
     with pytest.raises(fedbound.InputError, match="the problem has changed"):

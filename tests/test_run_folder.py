@@ -64,7 +64,11 @@ def test_tensorboard_has_scalars_histograms_and_hyperparameters_in_one_run(digit
         "clients/update_norm",
     ]
     assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
-    assert len(list(digits_run.rglob("events.*"))) == 1
+    assert [path.parent for path in digits_run.rglob("events.*")] == [digits_run] * 2
+    assert (
+        "predictions/mean_grad_sq/repaired"
+        in EventAccumulator(str(digits_run)).Reload().Tags()["scalars"]
+    )
 
 
 def test_unmeasured_values_are_empty_and_no_noise_is_not_private(tmp_path):
