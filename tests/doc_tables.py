@@ -5,6 +5,7 @@ from pathlib import Path
 
 import fedbound
 from fedbound import theory
+from fedbound.analysis.sweep.results import MEASURES, TEXTS
 from fedbound.sim.config_file import sections
 from fedbound.sim.quantities import QUANTITIES, Detail
 from fedbound.theory.assumptions import Condition
@@ -46,6 +47,11 @@ def quantities():
 
     rows = [(f"`{name}`", q.table, when(q.detail), q.meaning) for name, q in QUANTITIES.items()]
     return table(["Name", "Table", "Rounds", "Meaning"], sorted(rows, key=lambda row: row[1]))
+
+
+def sweep_columns():
+    rows = [(f"`{name}`", meaning) for name, meaning in (MEASURES | TEXTS).items()]
+    return table(["Column", "Meaning"], rows)
 
 
 def config():

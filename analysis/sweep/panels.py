@@ -4,11 +4,15 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from fedbound.checks.evidence import Array
+
+_DEPTH = 1e-6
 
 
 @contextmanager
@@ -35,3 +39,16 @@ def set_ticks(panel: Axes, x: Array) -> None:
     shown = x[:: math.ceil(len(x) / 6)]
     panel.set_xticks(shown, [f"{value:g}" for value in shown])
     panel.set_xticks([], minor=True)
+
+
+def logarithmic(panel: Axes, largest: float) -> None:
+    """A y axis with enough labels to read. A value that fell to rounding runs off its foot."""
+    panel.set_yscale("log")
+    low, high = panel.get_ylim()
+    if low < largest * _DEPTH:
+        drawn = max(np.nanmax(np.asarray(line.get_ydata())) for line in panel.lines)
+        low, high = panel.set_ylim(largest * _DEPTH, 2 * drawn)
+    if high < 300 * low:
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter("{x:.4g}")
+    panel.yaxis.set_minor_locator(NullLocator())

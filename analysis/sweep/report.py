@@ -1,6 +1,7 @@
 """A sweep's section of the report."""
 
 from pathlib import Path
+from textwrap import shorten
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,10 @@ def _facts(sweep: SweepFolder) -> dict[str, str]:
     finished = rows[rows["error"] == ""]
 
     def listed(axes: dict[str, list[object]]) -> str:
-        return "; ".join(f"{key} = {', '.join(map(str, values))}" for key, values in axes.items())
+        return "; ".join(
+            f"{key.removeprefix('protocol.')} = {shorten(', '.join(map(str, values)), 200)}"
+            for key, values in axes.items()
+        )
 
     fixed = {key: [value] for key, value in grid.base.items() if key not in grid.shared}
     facts = {

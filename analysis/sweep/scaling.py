@@ -11,7 +11,7 @@ from fedbound.analysis.sweep.folder import SweepFolder
 from fedbound.checks.evidence import Array
 
 CONFIDENCE = 0.95
-_BEND = 1.25  # a factor
+_BEND = 1.1  # a factor
 SYMBOLS = {
     "protocol.rounds": "T",
     "protocol.cohort_size": "P",

@@ -5,13 +5,12 @@ from itertools import product
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
 
 from fedbound.analysis import wording
 from fedbound.analysis.illustration import Illustration
 from fedbound.analysis.plotting import BLUE, GREEN, ORANGE, RED, literal
 from fedbound.analysis.sweep.folder import SweepFolder
-from fedbound.analysis.sweep.panels import panels, set_ticks
+from fedbound.analysis.sweep.panels import logarithmic, panels, set_ticks
 from fedbound.analysis.sweep.results import MEASURES
 from fedbound.analysis.sweep.scaling import CONFIDENCE, Estimate, Series, series
 
@@ -94,29 +93,26 @@ def _figure(found: list[Series], span: str) -> Illustration:
             "Mean gradient along each axis", figure, caption, data=pd.concat(tables)
         )
     finding = " ".join(filter(None, map(_bias_floor, found)))
-    caption += " A bound's floor leaves out its term in 1/T."
+    caption += (
+        " A bound's floor leaves out its term in 1/T, so a run that is still descending can lie "
+        "above it."
+    )
     return Illustration(
         "The floor along each axis", figure, caption, data=pd.concat(tables), finding=finding
     )
 
 
 def _draw(panel: Axes, one: Series, levels: dict[str, Estimate]) -> None:
-    value, margin = levels["observed"]
-    panel.plot(one.x, np.exp(value), color=BLUE, marker="o", lw=3, label="observed")
-    edges = np.exp(value - margin), np.exp(value + margin)
-    panel.fill_between(one.x, *edges, color=BLUE, alpha=0.2, lw=0)
+    observed, margin = np.exp(levels["observed"])
+    panel.plot(one.x, observed, color=BLUE, marker="o", ms=8, lw=1, label="observed")
+    panel.fill_between(one.x, observed / margin, observed * margin, color=BLUE, alpha=0.2, lw=0)
     for name, (label, color, dashes) in _LINES.items():
+        line = np.exp(levels[name].value) if name in levels else np.nan
         # A bias far below the floor is noise around 0, and would only stretch the axis.
-        if (
-            name in levels
-            and (levels[name].value > value - (3 if name == "bias" else np.inf)).any()
-        ):
-            shown = np.where(levels[name].value > np.nanmin(value) - 12, levels[name].value, np.nan)
-            panel.plot(one.x, np.exp(shown), color=color, ls=dashes, lw=1.2, label=label)
-    if np.isfinite(value).any():
-        panel.set_yscale("log")
-        if np.diff(np.log10(panel.get_ylim()))[0] > 1:
-            panel.yaxis.set_minor_locator(NullLocator())
+        if np.any(line > observed * (0.05 if name == "bias" else 0)):
+            panel.plot(one.x, line, color=color, ls=dashes, lw=1.6, label=label)
+    if np.isfinite(observed).any():
+        logarithmic(panel, np.nanmax(observed))
     set_ticks(panel, one.x)
 
 
