@@ -1,6 +1,6 @@
 """A run folder's tables as evidence."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pandas as pd
@@ -8,6 +8,7 @@ import pandas as pd
 from fedbound.checks.evidence import Array, Evidence, setting_of
 from fedbound.sim.errors import InputError
 from fedbound.sim.folder import RunFolder
+from fedbound.sim.problem import Constants
 from fedbound.sim.quantities import QUANTITIES, TABLES, scheduled_detail
 from fedbound.theory.setting import Setting
 
@@ -39,9 +40,8 @@ def stored_evidence(run: RunFolder) -> Evidence:
         raise InputError(f"{run.path}: the tables do not match config.toml. Restore it.") from None
     if config.protocol.noise_at == "server":
         values.pop("noise_error", None)
-    setting = setting_of(
-        config, summary.clients, summary.parameters, summary.kept_share, summary.constants
-    )
+    constants = {known.name: summary.constants.get(known.name) for known in fields(Constants)}
+    setting = setting_of(config, summary.clients, summary.parameters, summary.kept_share, constants)
     return Evidence(
         setting=replace(setting, T=rounds),
         values=values,

@@ -7,12 +7,12 @@ from typing import Literal
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from fedbound.sim.config import Config
-from fedbound.sim.config_file import read_config
 from fedbound.sim.errors import InputError
 from fedbound.sim.quantities import TABLES
+from fedbound.sim.settings import config_as_run
 from fedbound.sim.stored_json import read_json
 from fedbound.sim.stored_parquet import read_parquet
 from fedbound.sim.wholeness import require_whole
@@ -23,6 +23,8 @@ RUN_FORMAT = 1
 class Summary(BaseModel):
     """summary.json. The results are null until the run ends, and ε is null if it is not private."""
 
+    model_config = ConfigDict(allow_inf_nan=False)
+
     format: int = RUN_FORMAT
     status: Literal["unfinished", "complete", "diverged"]
     versions: dict[str, str]
@@ -30,22 +32,31 @@ class Summary(BaseModel):
     gpu: str | None = None  # its model, on which the draws depend
     since_round: int = 0  # the first that ran on this device with these versions
     fingerprints: dict[str, str] | None = None  # of the data, and of a user's model
-    clients: int
-    parameters: int
-    kept_share: float
+    settings: dict[str, str] = {}  # what config.toml must still say
+    clients: int = Field(ge=1, lt=2**63)
+    parameters: int = Field(ge=1, lt=2**63)
+    kept_share: float = Field(gt=0, le=1)
     constants: dict[str, float | None]
     stochastic: bool | None = None  # whether gradients are random
     notes: list[str] = []  # what was read, and what was left out
-    delta: float
+    delta: float = Field(gt=0, lt=1)
     accountant: str
     adjacency: str
     noise_multiplier: float | None = None
     target_epsilon: float | None = None
-    rounds_done: int = 0  # written ahead, so no file holds a round that this and ε do not cover
-    epsilon: float | None = None
+    # Written ahead, so that no file holds a round that these two do not cover.
+    rounds_done: int = Field(default=0, ge=0)
+    epsilon: float | None = Field(default=None, ge=0)
     final_loss: float | None = None
     final_test_accuracy: float | None = None
     final_validation_accuracy: float | None = None
+
+    @field_validator("constants")
+    @classmethod
+    def _bounds_on_norms(cls, constants: dict[str, float | None]) -> dict[str, float | None]:
+        if any((value or 0) < 0 for name, value in constants.items() if name != "f_star"):
+            raise ValueError("a bound on a norm is negative")
+        return constants
 
 
 class StoredNames(BaseModel):
@@ -89,7 +100,7 @@ def read_run(folder: Path) -> RunFolder:
     before = read_summary(folder)
     if before.status == "unfinished" and not part_paths(folder, "rounds"):
         raise InputError(f"{folder} holds no finished round. Continue it with `run --resume`.")
-    config = read_config(folder / "config.toml")
+    config = config_as_run(folder, before.settings)
     if (folder / "names.json").exists():
         read_json(folder / "names.json", StoredNames, RUN_FORMAT)
     tables = {name: _read_table(folder, name) for name in TABLES}
@@ -102,7 +113,14 @@ def read_run(folder: Path) -> RunFolder:
     rounds = require_whole(folder, config, tables, first=0)
     # The summary is read after the tables, so that its ε covers them even if the run went on.
     summary = read_summary(folder)
-    if summary.status == before.status == "complete" and rounds != summary.rounds_done:
+    owners = tables["clients"]["client"].to_numpy()
+    if (
+        config.protocol.cohort_size > summary.clients
+        or ((owners < 0) | (owners >= summary.clients)).any()
+    ):
+        raise InputError(f"{folder}: the clients do not match summary.json. Restore them.")
+    complete = summary.status == before.status == "complete"
+    if 0 < summary.rounds_done < rounds or (complete and rounds != summary.rounds_done):
         raise InputError(
             f"{folder}: the tables have {rounds} rounds and summary.json has "
             f"{summary.rounds_done}. Restore them."

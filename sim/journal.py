@@ -25,6 +25,7 @@ from fedbound.sim.fingerprint import fingerprints
 from fedbound.sim.folder import RUN_FORMAT, StoredNames, Summary
 from fedbound.sim.problem import Problem
 from fedbound.sim.resume import Earlier, environment
+from fedbound.sim.settings import recorded
 from fedbound.sim.simulation import State, smallest_kept_share
 from fedbound.sim.stored_json import write_json
 from fedbound.sim.stored_parquet import write_parquet
@@ -141,10 +142,11 @@ def _summary(
         status="unfinished",
         **environment(problem),
         fingerprints=fingerprints(config, problem),
+        settings=recorded(config),
         clients=problem.clients,
         parameters=len(problem.start),
         kept_share=smallest_kept_share(problem, config.protocol.sparsity),
-        constants=asdict(problem.constants()),
+        constants={k: v and _finite(v) for k, v in asdict(problem.constants()).items()},
         stochastic=problem.stochastic,
         notes=list(problem.notes),
         delta=config.protocol.delta,

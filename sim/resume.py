@@ -2,25 +2,30 @@
 
 import math
 import reprlib
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from fedbound.sim.checkpoint import read_checkpoint
-from fedbound.sim.config import MODEL_KINDS, Config, Model
-from fedbound.sim.config_file import read_config
+from fedbound.sim.config import MODEL_KINDS, Config
 from fedbound.sim.data_config import DIGITS
+from fedbound.sim.devices import full_precision
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.fingerprint import fingerprints
-from fedbound.sim.folder import Summary, read_summary
+from fedbound.sim.folder import RUN_FORMAT, Summary, part_path, read_summary
 from fedbound.sim.problem import Problem
-from fedbound.sim.simulation import State
+from fedbound.sim.quantities import Detail
+from fedbound.sim.settings import config_as_run, settings
+from fedbound.sim.simulation import State, prepare, simulate
+from fedbound.sim.stored_parquet import read_parquet
 
-_NO_EFFECT = {"format", "sweep", "tune", "counterexample", "checkpoint_seconds"}
 _DRAWING = "fedbound", "torch", "numpy"  # the libraries on which a run's draws depend
 _ANEW = "or run into a new folder"
+_version = cache(version)  # parsing the metadata takes longer than a small run
 
 
 class Earlier(NamedTuple):
@@ -38,7 +43,7 @@ def environment(problem: Problem) -> dict[str, Any]:
     """The fields of a summary that say where a run is computed."""
     device = problem.start.device
     return {
-        "versions": {name: version(name) for name in (*_DRAWING, "dp-accounting")},
+        "versions": {name: _version(name) for name in (*_DRAWING, "dp-accounting")},
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     }
@@ -49,7 +54,7 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
     summary = read_summary(folder)
     if not summary.rounds_done and not (folder / "config.toml").exists():
         return None
-    stored = read_config(folder / "config.toml")
+    stored = config_as_run(folder, summary.settings)
     config = _with_stored_noise(folder, config, stored, summary)
     _require_same_config(folder, config, stored, summary, problem)
     _require_same_inputs(folder, config, summary, problem)
@@ -59,7 +64,7 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
             "Lower protocol.server_lr, local_lr or clip_norm, and run into a new folder."
         )
     state = read_checkpoint(folder, problem, config.replicates)
-    same_length = config.protocol.rounds == stored.protocol.rounds
+    planned = summary.rounds_done if summary.status == "complete" else stored.protocol.rounds
     finished = summary.status == "complete" and state.rounds_done == config.protocol.rounds
     # A run without fingerprints is from a release that wrote its summary only as it stopped.
     unknown = summary.fingerprints is None and summary.status != "complete"
@@ -70,9 +75,10 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
     change = _changed_environment(summary, problem)
     if not finished and summary.fingerprints is None:
         _require_same_problem(folder, config, summary, problem, state)
+        _require_same_first_round(folder, config, summary, problem)
     if unknown or state.rounds_done < summary.rounds_done:
         _require_same_draws(folder, summary, state, change)
-    target = summary.target_epsilon if same_length else None
+    target = summary.target_epsilon if config.protocol.rounds == planned else None
     return Earlier(summary, state, config, target, finished, change is not None)
 
 
@@ -100,7 +106,7 @@ def _with_stored_noise(folder: Path, config: Config, stored: Config, summary: Su
 def _require_same_config(
     folder: Path, config: Config, stored: Config, summary: Summary, problem: Problem
 ) -> None:
-    new, old = _settings(config), _settings(stored)
+    new, old = settings(config), settings(stored)
     free = set(summary.fingerprints or ()) & set(fingerprints(config, problem))
     if config.protocol.rounds > stored.protocol.rounds:
         free.add("protocol.rounds")
@@ -128,19 +134,8 @@ def _require_same_config(
         )
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """Each key that can change a run, by its dotted name."""
-    if config.data is not None and config.model is None:
-        config = config.model_copy(update={"model": Model()})
-    flat: dict[str, Any] = {}
-    for name, value in config.model_dump(exclude=_NO_EFFECT, exclude_none=True).items():
-        inner = value if isinstance(value, dict) else {"": value}
-        flat |= {f"{name}.{key}".rstrip("."): setting for key, setting in inner.items()}
-    return flat
-
-
 def _require_same_inputs(folder: Path, config: Config, summary: Summary, problem: Problem) -> None:
-    names = _settings(config)
+    names = settings(config)
     for key, digest in fingerprints(config, problem).items():
         if summary.fingerprints is not None and summary.fingerprints.get(key) != digest:
             what = "rows" if key == "data.source" else "code or starting weights"
@@ -169,6 +164,30 @@ def _require_same_problem(
                 f"the models in {folder} have a loss of {loss:.6g} here, not the stored "
                 f"{summary.final_loss:.6g}, so the problem has changed. Run into a new folder."
             )
+
+
+def _require_same_first_round(
+    folder: Path, config: Config, summary: Summary, problem: Problem
+) -> None:
+    """Without a record of the settings, this is what shows an edit of config.toml."""
+    if not (path := part_path(folder, "rounds", 0)).exists():
+        return
+    stored = read_parquet(path, RUN_FORMAT).slice(0, config.replicates).to_pydict()
+    with full_precision(), torch.no_grad():
+        again = next(simulate(prepare(config, problem), lambda _: Detail.BASIC)).measured
+    same_noise = summary.device == str(problem.start.device)
+    names = ["cohort_size", "aggregate_norm", *["noise_norm", "step_norm"] * same_noise]
+    differs = [
+        name
+        for name in names
+        if len(stored.get(name, ())) != config.replicates
+        or not np.allclose(again[name].cpu(), stored[name], rtol=1e-4, atol=0)
+    ]
+    if differs or summary.noise_multiplier not in (None, config.protocol.sigma):
+        raise InputError(
+            f"{folder / 'config.toml'} does not give the stored first round here, so it or the "
+            f"draws have changed. Restore it, {_ANEW}."
+        )
 
 
 def _changed_environment(summary: Summary, problem: Problem) -> str | None:

@@ -26,9 +26,14 @@ def kept_parts(folder: Path, rounds_done: int) -> Iterator[tuple[Path, dict[str,
 
 def require_kept(folder: Path, config: Config, rounds_done: int) -> None:
     """Raise InputError unless the tables hold every round before the checkpoint."""
-    end = 0
-    for _, parts in kept_parts(folder, rounds_done):
+    end, columns = 0, dict[str, list[str]]()
+    for path, parts in kept_parts(folder, rounds_done):
         end = require_whole(folder, config, parts, first=end)
+        for name, part in parts.items():
+            if not set(columns.setdefault(name, part.column_names)) <= set(part.column_names):
+                raise InputError(f"{folder / name}.parquet/{path.name} lacks a column. Restore it.")
+            if (np.diff(part["round"].to_numpy()) < 0).any():
+                raise InputError(f"{folder / name}.parquet/{path.name} was reordered. Restore it.")
     if end != rounds_done:
         raise InputError(
             f"{folder / 'rounds.parquet'} has {end} rounds before a checkpoint of {rounds_done}. "

@@ -15,6 +15,7 @@ from fedbound.sim.draws import Cohort
 from fedbound.sim.folder import RUN_FORMAT, part_path
 from fedbound.sim.quantities import QUANTITIES, TABLES
 from fedbound.sim.stored_parquet import write_parquet
+from fedbound.sim.wholeness import column_type
 
 Columns = dict[str, NDArray[Any]]
 Rows = dict[str, Columns]  # of one round, by table
@@ -22,12 +23,6 @@ Rows = dict[str, Columns]  # of one round, by table
 ACCURACIES = "test_accuracy", "validation_accuracy"
 _ROWS_PER_PART = 200_000
 _ROUNDS_PER_PART = 1000
-_COLUMN_TYPES = {
-    "cohort_size": pa.int64(),
-    "discarded_count": pa.int64(),
-    "discarded": pa.bool_(),
-    "gate": pa.bool_(),
-}
 
 
 def download(rounds: Sequence[Measured]) -> list[Columns]:
@@ -97,12 +92,11 @@ class Tables:
         extras = ["epsilon", *ACCURACIES] if table == "rounds" else []
         columns = {}
         for name in keys + extras + names:
-            kind = pa.int64() if name in keys else _COLUMN_TYPES.get(name, pa.float64())
             parts = [
                 rows[name] if name in rows else np.full(len(rows["round"]), np.nan)
                 for rows in self._pending[table]
             ]
             columns[name] = pa.array(
-                np.concatenate(parts or [np.empty(0)]).astype(kind.to_pandas_dtype())
+                np.concatenate(parts or [np.empty(0)]).astype(column_type(name).to_pandas_dtype())
             )
         return pa.table(columns)

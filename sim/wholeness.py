@@ -8,13 +8,24 @@ import pyarrow as pa
 
 from fedbound.sim.config import Config
 from fedbound.sim.errors import InputError
-from fedbound.sim.quantities import TABLES, scheduled_detail
+from fedbound.sim.quantities import QUANTITIES, TABLES, scheduled_detail
 
 # Columns that every release has stored, and that readers rely on.
 _ALWAYS = {
     "rounds": "epsilon cohort_size discarded_count step_norm loss grad_norm grad_change",
     "clients": "update_norm clip_gap noise_error alpha beta max_grad_norm",
 }
+_COLUMN_TYPES = {
+    **dict.fromkeys(["replicate", "round", "client", "step"], pa.int64()),
+    "cohort_size": pa.int64(),
+    "discarded_count": pa.int64(),
+    "discarded": pa.bool_(),
+    "gate": pa.bool_(),
+}
+
+
+def column_type(name: str) -> pa.DataType:
+    return _COLUMN_TYPES.get(name, pa.float64())
 
 
 def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], first: int) -> int:
@@ -28,9 +39,13 @@ def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], 
 
     for name, table in tables.items():
         keys = ["replicate", "round", *TABLES[name]]
-        kinds = dict(zip(table.column_names, table.schema.types, strict=True))
-        if any(kinds.get(key) != pa.int64() or table[key].null_count for key in keys) or not (
-            kinds.keys() >= set(_ALWAYS.get(name, "").split())
+        known = {*keys, *QUANTITIES, "epsilon", "test_accuracy", "validation_accuracy"}
+        names = table.column_names
+        if (
+            len(set(names)) < len(names)
+            or not {*keys, *_ALWAYS.get(name, "").split()} <= set(names)
+            or any(table[column].type != column_type(column) for column in known & set(names))
+            or any(table[key].null_count for key in keys)
         ):
             raise damaged(name)
     replicates, rounds = config.replicates, tables["rounds"]
@@ -59,4 +74,8 @@ def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], 
     }.items():
         if (np.bincount(cells(name), minlength=len(measured)) != due).any():
             raise damaged(name)
+        if name in tables and "step" in TABLES[name]:
+            step = tables[name]["step"].to_numpy()
+            if ((step < 0) | (step >= config.protocol.local_steps)).any():
+                raise damaged(name)
     return first + count

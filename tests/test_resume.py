@@ -198,3 +198,24 @@ def test_a_folder_has_one_writer_and_others_files_are_safe(tmp_path):
     (tmp_path / "new" / "config.toml").write_text("mine")
     with pytest.raises(fedbound.InputError, match="never overwritten"):
         fedbound.run(noisy(), tmp_path / "new", resume=True)
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_folders_own_config_may_be_edited_in_its_rounds_alone(tmp_path, old):
+    out = fedbound.run(noisy(noise_multiplier=None, target_epsilon=3), tmp_path / "out")
+    if old:
+        edit_summary(out, fingerprints=None, settings={})
+    config = out / "config.toml"
+    longer = config.read_text().replace("rounds = 4", "rounds = 6")
+    for key, edit in [
+        ("noise_multiplier", ("noise_multiplier = ", "noise_multiplier = 1")),
+        ("cohort_size", ("cohort_size = 2", "cohort_size = 1")),
+    ]:
+        config.write_text(longer.replace(*edit))
+        with pytest.raises(
+            fedbound.InputError, match="first round" if old else f"had protocol.{key}"
+        ):
+            fedbound.run(config, out, resume=True)
+    config.write_text(longer)
+    whole = fedbound.run(config, tmp_path / "whole")
+    assert_same_run(fedbound.run(config, out, resume=True), whole)

@@ -6,7 +6,9 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
+from safetensors import safe_open
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -17,7 +19,7 @@ from fedbound.sim import tables as stored_tables
 from fedbound.sim.config_file import read_config
 
 from builders import DIGITS, ROOT, digits, separable
-from stored_runs import interrupted_after
+from stored_runs import edit_summary, events, interrupted_after
 
 STORED = ROOT / "tests" / "format1"
 
@@ -140,3 +142,56 @@ def test_counterexamples_of_format_1_replay_and_run(tmp_path):
         again = fedbound.replay(STORED / "verify" / result.counterexample)
         assert (again.verdict, again.lhs) == ("refuted", pytest.approx(result.lhs))
         fedbound.run(STORED / "verify" / result.counterexample, tmp_path / result.id)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"clients": 0}, "clients: Input should be greater"),
+        ({"clients": 2}, "the clients do not match"),
+        ({"kept_share": -1}, "kept_share"),
+        ({"constants": {"L": -1}}, "a bound on a norm is negative"),
+        ({"rounds_done": 5, "status": "unfinished"}, "the tables have 12 rounds"),
+        ({"settings": {"protocol.clip_norm": "2.0"}}, "the run had protocol.clip_norm = 2.0"),
+    ],
+)
+def test_a_summary_that_cannot_be_the_runs_is_refused(tmp_path, change, message):
+    shutil.copytree(STORED / "run", tmp_path, dirs_exist_ok=True)
+    edit_summary(tmp_path, **change)
+    with pytest.raises(fedbound.InputError, match=message):
+        fedbound.check(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["rounds", "clients", "steps", "drift"])
+def test_a_part_that_lacks_a_row_or_is_newer_is_refused(tmp_path, name):
+    shutil.copytree(STORED / "run", tmp_path, dirs_exist_ok=True)
+    path = tmp_path / f"{name}.parquet" / "part-0000000.parquet"
+    table = pq.read_table(path)
+    last = table.num_columns - 1
+    for damaged, message in [
+        (table[1:], "lacks rows or columns"),
+        (table.set_column(last, table.column_names[last], [["a"] * len(table)]), "lacks rows or"),
+        (table.replace_schema_metadata({"format": "2"}), "format 2 is newer"),
+    ]:
+        pq.write_table(damaged, path)
+        with pytest.raises(fedbound.InputError, match=message):
+            fedbound.check(tmp_path)
+
+
+def test_every_file_states_its_format(digits_run):
+    parts = [path for path in digits_run.rglob("*.parquet") if path.is_file()]
+    assert len(parts) >= 5
+    assert {pq.read_schema(path).metadata[b"format"] for path in parts} == {b"1"}
+    assert json.loads((digits_run / "names.json").read_text())["format"] == 1
+    with safe_open(digits_run / "checkpoint.safetensors", "np") as file:
+        assert file.metadata()["format"] == "1"
+
+
+def test_histograms_match_numpys(digits_run):
+    norms = pd.read_parquet(digits_run / "clients.parquet").groupby("round")["update_norm"]
+    logged = [(t, v.histo) for t, v in events(digits_run) if v.tag == "clients/update_norm"]
+    assert len(logged) == 200
+    for t, histogram in logged:
+        counts, edges = np.histogram(norms.get_group(t), 20)
+        assert list(histogram.bucket) == counts.tolist()
+        assert list(histogram.bucket_limit) == pytest.approx(edges[1:])
