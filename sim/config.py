@@ -253,12 +253,12 @@ class Config(Section):
     @classmethod
     def _known_format(cls, table: Any) -> Any:
         version = table.get("format") if isinstance(table, dict) else None
-        if isinstance(version, int) and version > CONFIG_FORMAT:
-            raise ValueError(f"format {version} is newer than this fedbound reads; upgrade it")
+        _require_known(version)
         return table
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        _require_known(self.format)  # as written, it may have been 2.0, or "2"
         if (self.data is None) == (self.objective is None):
             raise ValueError("give exactly one of [data] and [objective]")
         if self.objective is not None and self.model is not None:
@@ -276,3 +276,8 @@ class Config(Section):
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", self.device):
             raise ValueError(f"device is {self.device!r}; use 'auto', 'cpu', 'cuda' or 'cuda:N'")
         return self
+
+
+def _require_known(version: Any) -> None:
+    if isinstance(version, int) and version > CONFIG_FORMAT:
+        raise ValueError(f"format {version} is newer than this fedbound reads; upgrade it")

@@ -69,8 +69,13 @@ def record_run(
         except KeyboardInterrupt:
             recorder.flush(save=True)
             raise
-        except Exception:
+        except Exception as error:
             recorder.flush(store=True)  # no checkpoint: the problem may be at fault
+            if _is_out_of_memory(error):
+                raise InputError(
+                    "a round does not fit in the memory. Free some and continue with --resume, or "
+                    "lower block_megabytes or replicates and run into a new folder."
+                ) from error
             raise
         recorder.flush(save=True)
         with progress.busy("Computing the final loss"):
@@ -78,6 +83,11 @@ def record_run(
     with _writing(folder), uninterrupted():
         journal.complete(results)
     return recorder.state.x.clone()  # an ordinary tensor, whatever the mode
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _final(config: Config, run: Federated, last: Measured, x: Tensor) -> Measured:

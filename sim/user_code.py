@@ -1,5 +1,6 @@
 """Running a user's Python file, with its failures as messages that name the line."""
 
+import os
 import runpy
 import sys
 import traceback
@@ -13,7 +14,7 @@ from fedbound.sim.errors import InputError
 
 def run_file(path: Path) -> dict[str, Any]:
     """The file's global names. What it prints goes to standard error, clear of any JSON."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # Path.is_file raises for a name that is too long
         raise InputError(f"{path}: no such file. Give the path of a Python file.")
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)  # as for a script, the modules beside it can be imported

@@ -112,6 +112,31 @@ def write_images(path, encoded, writers, labels):
     return write_parquet(path, columns, row_group_size=2)
 
 
+KINDS = ["csv", "leaf", "idx", "idx.gz", "npz", "hdf5", "images", "parquet", "vectors"]
+
+
+def sound(folder, kind):
+    x, y = pixels(4, 3, 3), [0, 1, 0, 1]
+    match kind:
+        case "idx" | "idx.gz":
+            return write_idx_pair(folder, "train", x, y, kind.removeprefix("idx"))
+        case "npz":
+            np.savez_compressed(folder / "a.npz", x=x, y=y, client=["a"] * 4)
+            return folder / "a.npz"
+        case "hdf5":
+            return write_tff(folder / "a.h5", {"a": {"pixels": x, "label": y}})
+        case "images":
+            return write_images(folder / "a.parquet", [png(i) for i in x], ["a"] * 4, y)
+        case "parquet":
+            return write_parquet(folder / "a.parquet", {"x": list("pqpq"), "z": x[:, 0, 0], "y": y})
+        case "vectors":
+            return write_parquet(folder / "a.parquet", {"x": x[:, 0].tolist(), "y": y})
+        case "leaf":
+            return write_leaf(folder / "a.json", {"a": (x[:, 0].tolist(), y)})
+        case "csv":
+            return write(folder / "a.csv", 'client,x,z,label\n"a",2.5,p,0\na,-4,q,1\na,7,q,1\n')
+
+
 def write_large(path):
     """A million rows of 20 features among 100,000 clients, one of which has 50,000."""
     rng = np.random.default_rng(0)

@@ -48,6 +48,9 @@ STUCK = ROOT / "examples" / "stuck.toml"
         ("[data]", 'device = "cuda:99"\n[data]', "no such GPU"),
         ("[data]", "replicates = 1000000\n[data]", "over the limit"),
         ("[data]", "format = 2\n[data]", "format 2 is newer"),
+        ("[data]", "format = 2.0\n[data]", "format 2 is newer"),
+        ("[data]", '"a\\nb" = 1\n[data]', "unknown key a\\nb"),
+        ("[data]", f'[model]\nkind = "{"x" * 300}.py:f"\n[data]', "no such file"),
         ("[data]", '[objective]\nshape = "huber"\nweights = [[1.0]]\n[data]', "exactly one of"),
         (
             "[data]",

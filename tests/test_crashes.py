@@ -18,11 +18,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tomli_w
+import torch
 from safetensors.numpy import load_file, save_file
 
 import fedbound
 from fedbound.sim import atomic, journal
 from fedbound.sim.errors import FolderBusy
+from fedbound.sim.protocol import Federated
 
 from builders import assert_refused, command, digits, separable
 from stored_runs import assert_same_run, contents, events, interrupted_after, summary, weights
@@ -207,3 +209,9 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_survives(tmp_path):
     path.unlink()
     assert "Resuming after 2 of 5" in command("run", config, "--out", out, "--resume").stderr
     assert_same_run(out, fedbound.run(config, tmp_path / "whole"))
+
+
+def test_a_round_that_does_not_fit_in_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(Federated, "round", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(fedbound.InputError, match="does not fit in the memory"):
+        fedbound.run(noisy(1), tmp_path)

@@ -19,13 +19,12 @@ from source_files import (
     pixels,
     png,
     refusal,
+    sound,
     write,
     write_idx,
     write_idx_pair,
     write_images,
-    write_leaf,
     write_parquet,
-    write_tff,
 )
 
 TERABYTE = (10**6, 1000, 1000)
@@ -115,28 +114,6 @@ def test_the_limits_admit_femnist_and_emnist_byclass_twice_over():
 
 def test_hdf5_values_that_were_never_written_are_not_zeros(tmp_path):
     assert "not stored in this file" in refusal(hdf5(tmp_path, (2, 28, 28)))
-
-
-def sound(folder, kind):
-    x, y = pixels(4, 3, 3), [0, 1, 0, 1]
-    match kind:
-        case "idx" | "idx.gz":
-            return write_idx_pair(folder, "train", x, y, kind.removeprefix("idx"))
-        case "npz":
-            np.savez_compressed(folder / "a.npz", x=x, y=y, client=["a"] * 4)
-            return folder / "a.npz"
-        case "hdf5":
-            return write_tff(folder / "a.h5", {"a": {"pixels": x, "label": y}})
-        case "images":
-            return write_images(folder / "a.parquet", [png(i) for i in x], ["a"] * 4, y)
-        case "parquet":
-            return write_parquet(folder / "a.parquet", {"x": list("pqpq"), "z": x[:, 0, 0], "y": y})
-        case "vectors":
-            return write_parquet(folder / "a.parquet", {"x": x[:, 0].tolist(), "y": y})
-        case "leaf":
-            return write_leaf(folder / "a.json", {"a": (x[:, 0].tolist(), y)})
-        case "csv":
-            return write(folder / "a.csv", 'client,x,z,label\n"a",2.5,p,0\na,-4,q,1\na,7,q,1\n')
 
 
 BINARY = ["idx", "idx.gz", "npz", "hdf5", "images", "parquet"]

@@ -56,7 +56,9 @@ def _bad_input_exits(when_stopped: str = "") -> Iterator[None]:
         with on_stop(stop):
             yield
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        # A key, a path or a user's own error can hold a line break, or a terminal's control code.
+        line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
+        print(f"error: {line}", file=sys.stderr)
         raise typer.Exit(2) from None
     except BaseException as error:
         # A library that is interrupted, as in its import, may raise an error of its own.
