@@ -35,7 +35,7 @@ def diagnosis_figure(run: RunFolder, s: theory.Setting) -> Illustration:
             "part": [_label(name, found) for name in names],
             "size": [(found.terms | found.bias_parts)[name] for name in names],
             **({"95% margin": [found.margins[name] for name in names]} if found.margins else {}),
-            "share": [f"{round(100 * found.share(name))}%" for name in names],
+            "share, %": [round(100 * found.share(name)) for name in names],
         }
     )
     with two_panels() as (figure, left, right):
@@ -72,7 +72,7 @@ def _bars(panel: Axes, names: list[str], table: pd.DataFrame) -> None:
         height=[0.75 if name in TERM_COLORS else 0.45 for name in names],
         color=[TERM_COLORS.get(name, (*ORANGE, 0.5)) for name in names],
     )
-    panel.bar_label(bars, table["share"], padding=3)
+    panel.bar_label(bars, [f"{share}%" for share in table["share, %"]], padding=3)
     panel.axvline(0, color="black", lw=0.8)
     panel.invert_yaxis()
     panel.use_sticky_edges = False

@@ -11,27 +11,23 @@ import pyarrow.dataset
 import pyarrow.parquet
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary as Scalars
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import custom_scalars
 
 from fedbound import theory
 from fedbound.analysis import predictions
 from fedbound.analysis.split import TERMS
+from fedbound.sim.atomic import write_whole
 from fedbound.sim.config_file import read_config
-from fedbound.sim.folder import RUN_FORMAT, RunFolder, Summary
-from fedbound.sim.stored_json import read_json
+from fedbound.sim.event_file import records
+from fedbound.sim.folder import RunFolder, read_summary
 from fedbound.theory.descent import step_noise
 from fedbound.theory.update_error import update_length
 
 FILE = "events.out.tfevents.predictions"
 _PREFIX = "predictions"
-_MOST_POINTS = 500  # TensorBoard's checksums are computed in Python
+_MOST_POINTS = 500
+_MOST_ROWS = 1_000_000  # of rounds, so that the end of a run takes a bounded memory
 _LARGEST = 1e38  # events hold finite float32 numbers
-_ROUND_COLUMNS = (
-    "replicate round cohort_size clip_fraction discarded_count aggregate_norm noise_norm "
-    "model_norm loss next_loss grad_norm cohort_alignment alpha_mean bias_sq variance "
-    "noiseless_loss noiseless_slope"
-)
 _CLIENT_COLUMNS = "replicate round masked_norm max_grad_norm clip_gap noise_error"
 _ROWS_AT_ONCE = 2**16
 _TITLES = {
@@ -48,27 +44,25 @@ _TITLES = {
 Charts = dict[str, pd.DataFrame]  # by name: a column for each line, indexed by round
 
 
+def measured_rounds(folder: Path) -> RunFolder | None:
+    """A finished run with only its table of rounds, if that was measured and is small."""
+    config = read_config(folder / "config.toml")
+    if not config.measure_every or config.replicates * config.protocol.rounds > _MOST_ROWS:
+        return None
+    rounds = pd.read_parquet(folder / "rounds.parquet")
+    rounds = rounds.sort_values(["replicate", "round"], ignore_index=True)
+    return RunFolder(folder, config, read_summary(folder), {"rounds": rounds})
+
+
 def write_overlay(folder: Path) -> None:
     """Add or replace the run's one extra events file. An unmeasured run gets none."""
-    config = read_config(folder / "config.toml")
-    if not config.measure_every:
+    run = measured_rounds(folder)
+    if run is None:
         return
-    stored = pyarrow.dataset.dataset(folder / "rounds.parquet")
-    names = [name for name in _ROUND_COLUMNS.split() if name in stored.schema.names]
-    rounds = stored.to_table(names).to_pandas()
-    if rounds.empty:
-        return
-    summary = read_json(folder / "summary.json", Summary, RUN_FORMAT)
-    run = RunFolder(folder, config, summary, {"rounds": rounds.sort_values(["replicate", "round"])})
     s = predictions.proven_setting(run)
     with np.errstate(all="ignore"):
         charts = _exact(run) | _bounds(run, s) | _updates(run, s)
-    draft = folder / ".predictions"  # TensorBoard reads any name with "tfevents" in it
-    with draft.open("wb") as file:
-        records = RecordWriter(file)
-        for event in _events(charts):
-            records.write(event.SerializeToString())
-    draft.replace(folder / FILE)
+    write_whole(folder / FILE, records(list(_events(charts))))
 
 
 def _exact(run: RunFolder) -> Charts:

@@ -13,7 +13,6 @@ from fedbound.checks.statistics import FEWEST_DRAWS_TO_REFUTE
 from fedbound.sim.config import Config, Protocol
 from fedbound.sim.draws import Draws, RandomDraws
 from fedbound.sim.enumeration import EnumeratedDraws, count_paths
-from fedbound.sim.population import measuring_causes
 from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
 from fedbound.sim.separable import Separable
 from fedbound.sim.simulation import Record, bind, simulate, smallest_kept_share
@@ -59,10 +58,7 @@ class Experiment:
         else:
             draws = self._for_paths(noisy, seed)
         run = bind(self.config, self.problem, draws)
-        with (
-            torch.inference_mode(self.config.engine != "loop"),
-            measuring_causes(Detail.CAUSES in detail),
-        ):
+        with torch.inference_mode(self.config.engine != "loop"):
             records = list(simulate(run, lambda _: detail))
         values = _Values(records)
         listed = draws if isinstance(draws, EnumeratedDraws) else None

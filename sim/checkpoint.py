@@ -1,6 +1,5 @@
 """A run's models on disk, with the checkpoint before them until the run is complete."""
 
-import math
 import zlib
 from pathlib import Path
 
@@ -20,12 +19,9 @@ LATEST, PREVIOUS = "checkpoint.safetensors", "previous.safetensors"
 
 
 def write_checkpoint(folder: Path, problem: Problem, state: State) -> None:
-    x, shapes = state.x.cpu(), problem.tensors
-    parts = x.split([math.prod(shape) for shape in shapes.values()], dim=-1)
-    tensors = {
-        name: part.reshape(len(x), *shape).clone(memory_format=torch.contiguous_format)
-        for (name, shape), part in zip(shapes.items(), parts, strict=True)
-    }
+    x = state.x.cpu()
+    parts = zip(problem.tensors, problem.split(x), strict=True)
+    tensors = {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts}
     metadata = {"format": str(RUN_FORMAT), "rounds_done": str(state.rounds_done)}
     metadata["crc32"] = _checksum(state.rounds_done, x)
     write_whole(folder / LATEST, save(tensors, metadata), keep_old_as=folder / PREVIOUS)

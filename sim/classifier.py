@@ -36,7 +36,7 @@ class Classifier(Problem):
             "test_accuracy": (data.test_features, data.test_labels),
             "validation_accuracy": data.validation,
         }
-        self._held = {
+        self.held_out = {
             name: on_device(*rows) for name, rows in held.items() if rows and len(rows[1])
         }
         self.counts, self.first_rows = data.counts, data.counts.cumsum() - data.counts
@@ -85,12 +85,6 @@ class Classifier(Problem):
         parts = each(tensors, features, labels, weights)
         return torch.cat([part.reshape(len(labels), -1) for part in parts], dim=1)
 
-    def split(self, x: Tensor) -> list[Tensor]:
-        """Views of x [..., d], one for each tensor."""
-        shapes = self.tensors.values()
-        parts = x.split([math.prod(shape) for shape in shapes], dim=-1)
-        return [p.view((*x.shape[:-1], *shape)) for p, shape in zip(parts, shapes, strict=True)]
-
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
         if samples is None:
             return FullBatches(self, x, clients.ravel())
@@ -106,10 +100,6 @@ class Classifier(Problem):
     def rows(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
         return features, self.labels.take(chosen)
-
-    def client_loss(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
-        features, labels = self.rows(upload(self._own_rows(client, sample), point.device))
-        return functional.cross_entropy(self.logits(self.split(point), features), labels)
 
     def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
         rows, total = self._own_rows(client, sample), None
@@ -138,7 +128,7 @@ class Classifier(Problem):
         return loss
 
     def accuracies(self, x: Tensor) -> dict[str, Tensor]:
-        return {name: self._accuracy(x, *rows) for name, rows in self._held.items()}
+        return {name: self._accuracy(x, *rows) for name, rows in self.held_out.items()}
 
     def _accuracy(self, x: Tensor, features: Tensor, labels: Tensor) -> Tensor:
         right = x.new_zeros(len(x), dtype=torch.float64)

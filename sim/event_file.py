@@ -43,10 +43,14 @@ def replace_events(folder: Path, batches: Iterable[Sequence[Event]]) -> Path:
 
 
 def append_events(path: Path, events: Sequence[Event]) -> None:
+    append(path, records(events))
+
+
+def records(events: Sequence[Event]) -> bytes:
     bodies = [event.SerializeToString() for event in events]
     lengths = [struct.pack("<Q", len(body)) for body in bodies]
-    records = zip(lengths, _checksums(lengths), bodies, _checksums(bodies), strict=True)
-    append(path, b"".join(map(b"".join, records)))
+    framed = zip(lengths, _checksums(lengths), bodies, _checksums(bodies), strict=True)
+    return b"".join(map(b"".join, framed))
 
 
 def wall_times(folder: Path) -> Iterator[tuple[int, float]]:

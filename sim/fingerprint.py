@@ -32,7 +32,7 @@ def fingerprints(config: Config, problem: Problem) -> dict[str, str]:
 
 def _rows(problem: Classifier) -> Iterator[Tensor | bytes]:
     yield from (problem.features, problem.labels, torch.from_numpy(problem.counts))
-    for rows in problem._held.values():
+    for rows in problem.held_out.values():
         yield from rows
     yield ascii(tuple(problem.names)).encode()
 

@@ -1,7 +1,5 @@
 """Measurements of what a round did, each taken from its tensors and summed in float64."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -62,7 +60,7 @@ def measure_steps(run: Federated, part: Part, direction: Tensor) -> Measured:
     offsets = dot(path.offsets, direction)
     kept_share = torch.ones_like(updates.clipped.alpha)
     if updates.mask is not None:
-        masks = updates.mask.split([math.prod(s) for s in run.problem.tensors.values()], dim=-1)
+        masks = updates.mask.split(run.problem.sizes, dim=-1)
         kept_share = torch.stack([mask.double().mean(-1) for mask in masks]).amin(0)
     return {
         "sent_norm": norm(updates.clipped.update),

@@ -4,8 +4,6 @@ Every client trains from the round's x, the cohort on the minibatches that it re
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import pairwise
 
 import numpy as np
@@ -20,26 +18,15 @@ from fedbound.sim.measure import dot
 from fedbound.sim.mechanism import norm
 from fedbound.sim.problem import Indices
 from fedbound.sim.protocol import Federated, Round, Updates
-
-_WITH_CAUSES = ContextVar("with_causes", default=True)
-
-
-@contextmanager
-def measuring_causes(wanted: bool) -> Iterator[None]:
-    """Within this, a population's measurements include Detail.CAUSES only if it is wanted."""
-    token = _WITH_CAUSES.set(wanted)
-    try:
-        yield
-    finally:
-        _WITH_CAUSES.reset(token)
+from fedbound.sim.quantities import Detail
 
 
 class Population:
     """One round's measurements, gathered from block after block of clients."""
 
-    def __init__(self, run: Federated, x: Tensor, gradient: Tensor, with_path: bool):
+    def __init__(self, run: Federated, x: Tensor, gradient: Tensor, detail: Detail):
         self._run, self._x, self._gradient = run, x, gradient
-        self._with_path, self._with_causes = with_path, _WITH_CAUSES.get()
+        self._with_path, self._with_causes = Detail.PATH in detail, Detail.CAUSES in detail
         self._gathered = Gathered()
 
     def add(self, block: Block, clients: Indices, updates: Updates) -> None:

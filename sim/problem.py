@@ -4,13 +4,13 @@ A model is one flat vector of d parameters. Throughout sim/, the axes R, C, Q an
 replicates, clients, local steps and parameters.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -95,6 +95,15 @@ class Problem(ABC):
     def stochastic(self) -> bool:
         return bool(self.sample_width) or self.draws_its_own
 
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.tensors.values()]
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """Views of x [..., d], one for each tensor."""
+        parts = zip(x.split(self.sizes, dim=-1), self.tensors.values(), strict=True)
+        return [part.view((*x.shape[:-1], *shape)) for part, shape in parts]
+
     @abstractmethod
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
         """`clients` [R, C] near x [R, d]. Draws are on the host, which can so plan the work.
@@ -104,13 +113,8 @@ class Problem(ABC):
         """
 
     @abstractmethod
-    def client_loss(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
-        """One client's minibatch loss at one point, written plainly for autograd."""
-
     def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
-        with torch.enable_grad():
-            leaf = point.detach().requires_grad_()
-            return torch.autograd.grad(self.client_loss(leaf, client, sample), leaf)[0]
+        """One client's minibatch gradient at one point, written plainly with autograd."""
 
     @abstractmethod
     def evaluate(self, x: Tensor) -> Evaluation:

@@ -71,8 +71,7 @@ class Federated:
         mask, masked = None, raw
         if self.protocol.sparsity:
             score = raw if trained.last_gradient is None else trained.last_gradient * raw
-            sizes = [math.prod(shape) for shape in self.problem.tensors.values()]
-            mask = mechanism.top_mask(score.abs(), sizes, self.protocol.sparsity)
+            mask = mechanism.top_mask(score.abs(), self.problem.sizes, self.protocol.sparsity)
             masked = mechanism.sparsify(raw, mask)
         clipped = mechanism.clip(masked, self.protocol.clip_norm)
         return Updates(trained, discarded, raw, mask, masked, clipped)

@@ -93,6 +93,11 @@ class Separable(Problem):
         signs = None if samples is None else upload(samples < 0.5, x.device)
         return _Slopes(x, weights, centers, self._slope, self._noise, signs)
 
+    def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
+        with torch.enable_grad():
+            leaf = point.detach().requires_grad_()
+            return torch.autograd.grad(self.client_loss(leaf, client, sample), leaf)[0]
+
     def client_loss(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
         loss = self._weights[client] @ self._phi(point - self._centers[client])
         if sample is None:

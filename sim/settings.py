@@ -13,7 +13,7 @@ from fedbound.sim.config import MODEL_KINDS, Config, Model
 from fedbound.sim.config_file import read_config
 from fedbound.sim.errors import InputError
 
-_NO_EFFECT = {"format", "sweep", "tune", "counterexample", "checkpoint_seconds"}
+_NO_EFFECT = {"format", "sweep", "counterexample", "checkpoint_seconds"}
 _LONGEST = 40  # characters of a value, beyond which its digest is recorded
 
 

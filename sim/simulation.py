@@ -1,6 +1,5 @@
 """From a config to a stream of measured rounds."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
@@ -99,7 +98,7 @@ def simulate(
         if Detail.OBJECTIVE in detail:
             before = before or run.problem.evaluate(x)
             if Detail.POPULATION in detail:
-                population = Population(run, x, before.gradient, Detail.PATH in detail)
+                population = Population(run, x, before.gradient, detail)
         along = direction() if Detail.STEPS in detail else None
         round_, measured, sums = _watched_round(run, t, x, cohort, detail, along, population)
         if Detail.OBJECTIVE in detail:
@@ -146,8 +145,7 @@ def _watched_round(
 
 
 def smallest_kept_share(problem: Problem, sparsity: float) -> float:
-    sizes = [math.prod(shape) for shape in problem.tensors.values()]
-    return min(kept_entries(n, sparsity) / n for n in sizes)
+    return min(kept_entries(n, sparsity) / n for n in problem.sizes)
 
 
 def _direction(run: Federated) -> Tensor:

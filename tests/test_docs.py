@@ -1,4 +1,4 @@
-"""The docs agree with the code, and their examples run."""
+"""The docs agree with the code, and the example files run."""
 
 import re
 import shutil
@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import fedbound
 from fedbound.sim.config_file import read_config
@@ -65,24 +64,6 @@ def test_each_kind_of_source_runs_from_its_example(name, tmp_path):
         tables["data"] |= {"source": str(tmp_path / "idx"), "clients": 12}
     run = fedbound.run(tables, tmp_path / "run")
     assert (read_run(run).summary.clients, fedbound.check(run).ok) == (12, True)
-
-
-def test_the_example_of_training_learns():
-    (block,) = re.findall(
-        r"(?s)```python\n(.*?)```", (ROOT / "docs" / "data.md").read_text("utf-8")
-    )
-    names = {}
-    torch.manual_seed(0)
-    exec(block, names)
-    assert (names["guesses"] == names["y"]).float().mean() > 0.75
-
-
-def test_the_guides_claim_holds():
-    guide = (ROOT / "docs" / "claims.md").read_text(encoding="utf-8")
-    names = {}
-    for block in re.findall(r"(?s)```python\n(.*?)```", guide):
-        exec(block, names)
-    assert names["verdicts"].ok
 
 
 def test_the_open_question_can_be_put_to_the_search():

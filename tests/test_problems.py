@@ -6,9 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
+from torch.nn.functional import cross_entropy
 
 from fedbound.sim.data import dirichlet_owners, load_federation
 from fedbound.sim.data_config import Data
+from fedbound.sim.separable import Separable
 
 from builders import digits, prepared, separable, tensor
 
@@ -16,7 +18,14 @@ SLACK = 1 + 1e-12
 
 
 def objective(problem, x):
-    return sum(problem.client_loss(x, i, None) for i in range(problem.clients)) / problem.clients
+    if isinstance(problem, Separable):
+        return (
+            sum(problem.client_loss(x, i, None) for i in range(problem.clients)) / problem.clients
+        )
+    each = cross_entropy(
+        problem.logits(problem.split(x), problem.features), problem.labels, reduction="none"
+    )
+    return sum(own.mean() for own in each.split(problem.counts.tolist())) / problem.clients
 
 
 def assert_constants_bound(problem, points, samples):

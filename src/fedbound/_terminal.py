@@ -57,12 +57,18 @@ def show_verdicts(verdicts: Verdicts) -> None:
 
 
 def show_run(folder: Path) -> None:
+    from fedbound.analysis.diagnosis import diagnose  # these import torch, as `privacy` must not
+    from fedbound.analysis.overlay import measured_rounds
+    from fedbound.analysis.predictions import proven_setting
+
     summary = read_summary(folder)
     accuracy = summary.final_test_accuracy
     outcome = f"loss {wording.number(summary.final_loss)}"
     outcome += "" if accuracy is None else f", test accuracy {accuracy:.1%}"
     say(f"{folder}: {summary.rounds_done} rounds on {summary.device}, {outcome}")
     say(f"Privacy: {wording.privacy(summary)}")
+    if run := measured_rounds(folder):
+        say(diagnose(run, proven_setting(run)).sentence)
 
 
 def show_sweep(folder: Path) -> None:
