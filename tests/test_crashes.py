@@ -4,13 +4,12 @@ FEDBOUND_KILLS=20 kills a real process that many times.
 """
 
 import errno
+import multiprocessing
 import os
 import random
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,7 +28,7 @@ from fedbound.sim.protocol import Federated
 from builders import assert_refused, command, digits, separable
 from stored_runs import assert_same_run, contents, events, interrupted_after, summary, weights
 
-KILLS = int(os.environ.get("FEDBOUND_KILLS", 1))
+KILLS = int(os.environ.get("FEDBOUND_KILLS", 2))
 
 
 def noisy(rounds, **keys):
@@ -103,38 +102,44 @@ def test_a_run_that_stopped_in_its_final_loss(tmp_path, monkeypatch):
 
 
 @contextmanager
-def working(config, out):
-    """A real process, once it has changed the run's summary."""
+def working(config, out, rounds):
+    """A real process, once it has written the summary and that covers so many rounds."""
 
     def stamp():
         with suppress(FileNotFoundError):
             return (out / "summary.json").stat().st_mtime_ns
 
-    before, deadline = stamp(), time.monotonic() + 120
-    line = [sys.executable, "-m", "fedbound", "run", config, "--out", out, "--resume"]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
-        try:
-            while stamp() == before and process.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.005)
-            yield process
-        finally:
-            process.kill()
+    before, deadline = stamp(), time.monotonic() + 300
+    processes = multiprocessing.get_context("forkserver")  # which imports torch only once
+    processes.set_forkserver_preload(["fedbound._jobs"])
+    process = processes.Process(target=fedbound.run, args=(config, out), kwargs={"resume": True})
+    process.start()
+    try:
+        while stamp() == before or summary(out)["rounds_done"] < rounds:
+            assert process.is_alive()
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        yield
+    finally:
+        process.kill()
+        process.join()
+    assert process.exitcode == -signal.SIGKILL
 
 
 def test_real_kills(tmp_path):
-    tables = noisy(100 * KILLS) if KILLS == 1 else digits(rounds=100 * KILLS, measure_every=3)
-    whole = fedbound.run(tables | {"checkpoint_seconds": 30}, tmp_path / "whole")
-    config = saved(tables | {"checkpoint_seconds": 0.02 * (KILLS > 1)}, tmp_path / "run.toml")
+    (tmp_path / "a.csv").write_text("x,label\n" + "".join(f"{k % 7},{k % 3}\n" for k in range(40)))
+    tables = digits(rounds=15 * KILLS + 100, measure_every=5, cohort_size=6, dtype="float32")
+    tables["data"]["source"] = str(tmp_path / "a.csv")
     out, moments = tmp_path / "out", random.Random(0)
-    for kill in range(KILLS):
-        with working(config, out) as process:
+    whole = fedbound.run(tables, tmp_path / "whole")
+    for kill, rounds in enumerate(sorted(moments.choices(range(15 * KILLS), k=KILLS))):
+        with working(tables | {"checkpoint_seconds": 0.01}, out, rounds):
             if not kill:
                 with pytest.raises(FolderBusy):
-                    fedbound.run(config, out, resume=True)
-            time.sleep(moments.uniform(0, 0.15 if KILLS == 1 else 0.5))
-        assert process.returncode == -signal.SIGKILL
+                    fedbound.run(tables, out, resume=True)
+            time.sleep(moments.uniform(0, 0.05))
         assert_accounted(out, whole)
-    assert_same_run(fedbound.run(tables | {"checkpoint_seconds": 30}, out, resume=True), whole)
+    assert_same_run(fedbound.run(tables, out, resume=True), whole)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
