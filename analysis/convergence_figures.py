@@ -38,7 +38,7 @@ def exact_figure(run: RunFolder) -> list[Illustration]:
     if run.config.objective is None or run.config.objective.shape != "quadratic":
         return []
     title = "The exact prediction"
-    table, reason, floor, band = predictions.exact(run)
+    table, reason, floor, band, _ = predictions.exact(run)
     if table is None or floor is None:
         return [Illustration(title, None, f"There is none for this run: it {reason}.")]
     shown = table.iloc[:-1]

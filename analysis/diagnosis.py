@@ -74,7 +74,12 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
     parts = {name: mean[name] for name in BIAS_PARTS if name in mean}
     largest, second = sorted(terms, key=terms.__getitem__, reverse=True)[:2]
     cause = max(parts, key=parts.__getitem__) if largest == "bias" and parts else largest
-    advice = advise(cause, run, s, found)
+    # While the loss rises, more rounds would only add to the next part.
+    futile = cause == "optimisation" and found.rising and not found.overshoots and terms[second] > 0
+    advice = advise(second if futile else cause, run, s, found)
+    detail = (
+        f", but {NAMES[second]} makes the loss rise" if futile else _detail(cause, parts, found)
+    )
     whole = sum(max(0, term) for term in terms.values())
     subject = "E‖∇f‖² is" if found.method == "exact" else "‖∇f‖² averages"
     hedge = {"exact": "", "measured": "an estimated ", "rough": "very roughly "}[found.method]
@@ -84,7 +89,7 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
     return Diagnosis(
         sentence=(
             f"{when}, {subject} {mean['total']:.3g}, and its largest part is {NAMES[largest]} "
-            f"({shares}){_detail(cause, parts, found)}: {advice}."
+            f"({shares}){detail}: {advice}."
         ),
         cause=cause,
         advice=advice,

@@ -28,6 +28,7 @@ class Exact(NamedTuple):
     reason: str = ""
     floor: theory.Terms | None = None  # the limit of `grad_sq`
     band: Band | None = None
+    overshoots: bool = False  # from the middle of the run on
 
 
 def proven_setting(run: RunFolder) -> theory.Setting:
@@ -58,7 +59,7 @@ def exact(run: RunFolder) -> Exact:
             table.loc[band.rounds, f"observed_{name}"] = band.observed[:, k]
             if band.outcome != "too few draws":
                 table.loc[band.rounds, f"{name}_margin"] = band.margin[:, k]
-    return Exact(table, floor=floor, band=band)
+    return Exact(table, "", floor, band, forecast.overshoots((len(loss) - 1) // 2))
 
 
 def convergence(run: RunFolder, s: theory.Setting) -> pd.DataFrame:

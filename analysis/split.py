@@ -33,6 +33,7 @@ class Split(NamedTuple):
     table: pd.DataFrame
     overshoots: bool  # the mean step passes the lowest point on its line
     aligned: float = 0  # cos² of the angle between m and −∇f; near 1, the bias only shortens steps
+    rising: bool = False  # the loss; where it is measured, the optimisation term shows that
 
 
 def active_bias_parts(run: RunFolder, s: Setting) -> list[str]:
@@ -51,16 +52,16 @@ def late_rounds(run: RunFolder) -> pd.DataFrame:
 
 def split(run: RunFolder, s: Setting) -> Split | None:
     """None if the run was not measured and has no exact prediction."""
-    rounds, predicted = late_rounds(run), predictions.exact(run).table
-    measured = None if rounds.empty else _measured(run, rounds, s)
-    if predicted is None:
-        return measured
-    late = predicted.iloc[(len(predicted) - 1) // 2 : -1]
+    rounds, exact = late_rounds(run), predictions.exact(run)
+    if exact.table is None:
+        return None if rounds.empty else _measured(run, rounds, s)
+    late = exact.table.iloc[(len(exact.table) - 1) // 2 : -1]
     table = late[list(TERMS)].mean().to_frame().T.assign(total=late["grad_sq"].mean())
     if s.Q > 1:
         table["drift"] = table["bias"]
-    overshoots = measured.overshoots if measured else s.Q == 1 and s.c * s.L_f > 1
-    return Split("exact", int(late["round"].min()), int(late["round"].max()), table, overshoots)
+    first, last = int(late["round"].min()), int(late["round"].max())
+    rising = bool(exact.table["loss"].iloc[-1] > late["loss"].iloc[0])
+    return Split("exact", first, last, table, exact.overshoots, rising=rising)
 
 
 def _measured(run: RunFolder, rounds: pd.DataFrame, s: Setting) -> Split:
@@ -90,7 +91,8 @@ def _measured(run: RunFolder, rounds: pd.DataFrame, s: Setting) -> Split:
     )
     # A mean step of moderate length only magnifies whatever displaces the model.
     mean_step, displacing = (1 - sampled) * update, table.mean().clip(lower=0).sum()
-    overshoots = bool(mean_step.mean() > displacing)
+    aligned = _aligned(rounds)  # 0 if the mean step starts uphill, which is bias and no overshoot
+    overshoots = bool(aligned and mean_step.mean() > displacing)
     if overshoots:
         table["optimisation"] += mean_step
     elif displacing:
@@ -100,7 +102,7 @@ def _measured(run: RunFolder, rounds: pd.DataFrame, s: Setting) -> Split:
     method: Method = "measured" if has_causes(rounds) else "rough"
     if method == "measured":
         table = table.assign(**{name: mean[f"{name}_bias"] for name in parts})
-    return Split(method, first, last, table, overshoots, _aligned(rounds))
+    return Split(method, first, last, table, overshoots, aligned)
 
 
 def _aligned(rounds: pd.DataFrame) -> float:

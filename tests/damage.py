@@ -79,6 +79,35 @@ def changed_tables(draw, tables):
 
 
 @st.composite
+def sweep_tables(draw):
+    """Axes of mostly valid values, perhaps in variants, perhaps tuned."""
+    rng, used = draw(st.randoms(use_true_random=True)), []
+    places = [place for place in FIELDS if place[0] in ("", "protocol", "objective")]
+    places = [(table, key) for table, key in places if key not in [*ENTANGLED.split(), "sweep"]]
+
+    def axes(count):
+        chosen = {".".join(filter(None, p)): FIELDS[p] for p in rng.sample(places, count)}
+        used.extend(chosen)
+        return {
+            key: draw(
+                st.lists(
+                    values[0] | values[rng.random() < 0.2], min_size=1, max_size=3, unique_by=str
+                )
+            )
+            for key, values in chosen.items()
+        }
+
+    sweep = axes(rng.choice([1, 1, 2]))
+    if rng.random() < 0.4:
+        sweep["variant"] = {name: axes(rng.choice([0, 1])) for name in rng.sample(TEXTS, 2)}
+    if rng.random() < 0.3:
+        sweep["tune"] = {"keys": used[:1]}
+    if rng.random() < 0.05:
+        sweep[rng.choice(["variant", "tune", "seed"])] = draw(ANYTHING)
+    return sweep
+
+
+@st.composite
 def changed_bytes(draw, content):
     for _ in range(draw(st.integers(1, 3))):
         at = draw(st.integers(0, 2**32)) * 2654435761 % (len(content) + 1)  # not mostly the ends

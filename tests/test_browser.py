@@ -41,7 +41,7 @@ def named(name):
 
 
 def write_report(folder):
-    """Of two runs and a search, whose ids reach the tables, the chain and a figure's legend."""
+    """Of two runs, a search and a sweep, whose names reach the tables, the chain and legends."""
     claims = [named(name) for name in NAMES]
     for name in NAMES:
         run = fedbound.run(separable(measure_every=0), folder / name)
@@ -51,7 +51,10 @@ def write_report(folder):
     for hostile in *claims, named("$\\frac$"):
         results.append(Result.of(hostile, "refuted", lhs=-1, instance=STATEMENT, **attack))
     write_verdicts(folder, Verdicts(kind="search", claims=results))
-    html = render_report([folder, *(folder / name for name in NAMES)], export=folder / "export")
+    grid = {"variant": {name: {"local_lr": [0.5, 1]} for name in NAMES}}
+    fedbound.sweep(separable() | {"sweep": grid}, folder / "grid", workers=1)
+    inner = [folder / name for name in (*NAMES, "grid")]
+    html = render_report([folder, *inner], export=folder / "export")
     (folder / "report.html").write_text(html, encoding="utf-8")
     return folder / "report.html"
 
@@ -111,6 +114,12 @@ def test_names_stay_text_in_downloaded_tables(opened, name):
     _, *rows = csv.reader(download(opened, name).decode("utf-8-sig").splitlines())
     assert [row[0] for row in rows] == ["<script>", "'=1+1"]
     assert opened.complaints == []
+
+
+def test_a_sweeps_variants_stay_text(opened):
+    _, *rows = csv.reader(download(opened, "sweep-grid-outcomes.csv").decode().splitlines())
+    assert [row[0] for row in rows] == ["<script>", "<script>", "'=1+1", "'=1+1"]
+    assert "Variant <script>" in opened.page.inner_text("body")
 
 
 def test_a_figure_downloads_as_pdf(opened):

@@ -73,9 +73,27 @@ def huber(weights, **keys):
     return separable(weights, **{"rounds": 24, "local_lr": 0.25, "clip_norm": 50} | keys)
 
 
+def unmeasured(weights, **keys):
+    return huber(weights, shape="quadratic", measure_every=0, **keys)
+
+
+UPHILL = {"centers": [[0], [1]], "start": [0.3], "local_steps": 6, "local_lr": 0.2}
+UPHILL |= {"server_lr": 0.01}
 RUNS = {
     "too few rounds": ("optimisation", "raise rounds", huber([[1]], local_lr=0.01)),
     "overshoot": ("optimisation", "lower server_lr", huber([[1]], start=[0.5], server_lr=7.9)),
+    "overshoot after two local steps": (
+        "optimisation",
+        "lower server_lr",
+        unmeasured([[1], [1]], local_steps=2, local_lr=0.5, server_lr=2.6),
+    ),
+    "only a settled coordinate overshoots": (
+        "optimisation",
+        "raise rounds",
+        unmeasured([[1, 0.01]], start=[1, 100], local_lr=1.1, rounds=60),
+    ),
+    "drift carries the model uphill": ("drift", "lower local_steps", huber([[3], [1]], **UPHILL)),
+    "the same, exactly": ("optimisation", "lower local_steps", unmeasured([[3], [1]], **UPHILL)),
     "clipped updates cancel": (
         "clip",
         "raise clip_norm",
@@ -120,7 +138,7 @@ def test_the_largest_cause_is_named_and_the_advice_helps(name, tmp_path):
     old = getattr(parse_config(tables).protocol, before.advice.key)
     new = old * 2 if before.advice.direction == "raise" else type(old)(old / 2)
     followed["protocol"][before.advice.key] = new
-    rounds = stored(followed, tmp_path / "after").rounds
+    rounds = stored(followed | {"measure_every": 1}, tmp_path / "after").rounds
     late = rounds[rounds["round"] >= followed["protocol"]["rounds"] // 2]
     assert (late["grad_norm"] ** 2).mean() < 0.85 * before.total
 

@@ -1,6 +1,7 @@
 """Spoilt configs, sources and run folders end in a result, or in status 2 and one line.
 
-FEDBOUND_FUZZ=5000 tries that many configs and sources, and a fifth as many run folders.
+FEDBOUND_FUZZ=5000 tries that many configs and sources, a fifth as many run folders, and a
+twentieth as many sweeps.
 """
 
 import io
@@ -27,7 +28,7 @@ from fedbound.sim.folder import read_run
 from fedbound.theory.accounting import Mechanism
 
 from builders import command, digits, separable
-from damage import changed_bytes, changed_json, changed_tables
+from damage import changed_bytes, changed_json, changed_tables, sweep_tables
 from source_files import KINDS, pixels, sound, write_parquet, write_tff
 from stored_runs import contents, interrupted_after, summary
 
@@ -97,6 +98,20 @@ def test_changed_text(text):
     with case() as folder:
         (folder / "a.csv").write_text(CSV)
         assert_runs_or_is_refused(folder, text)
+
+
+@settings(max_examples=CASES // 20)
+@given(st.sampled_from(BASES[:3]), sweep_tables())
+def test_changed_sweeps(in_process_sweeps, tables, sweep):
+    with case() as folder:
+        (folder / "run.toml").write_text(tomli_w.dumps(tables | {"sweep": sweep}), "utf-8")
+        result = command("sweep", folder / "run.toml", "--out", folder / "out")
+        event(f"sweep exits {result.exit_code}")
+        if result.exit_code == 2:
+            assert result.stderr.splitlines()[-1].startswith("error: ")
+        else:
+            errors = pd.read_parquet(folder / "out" / "results.parquet")["error"]
+            assert result.exit_code == (errors != "").any()
 
 
 def on(source):

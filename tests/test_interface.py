@@ -11,6 +11,7 @@ import typer
 
 import fedbound
 from fedbound._cli import app
+from fedbound.analysis.sweep.results import MEASURES, TEXTS
 from fedbound.sim.config_file import sections
 from fedbound.sim.folder import Summary
 from fedbound.sim.quantities import QUANTITIES
@@ -55,6 +56,7 @@ def interface():
             yield from (f"fedbound {name} {'needs' if p.required else 'takes'} {o}" for o in p.opts)
     yield from (f"claim {name}" for name in fedbound.LEDGER)
     yield from (f"column {q.table}.{name}" for name, q in QUANTITIES.items())
+    yield from (f"column sweep.{name}" for name in MEASURES | TEXTS)
     yield from (f"summary {name}" for name in Summary.model_fields)
 
 

@@ -1,6 +1,7 @@
 """Sweeps: the grid, the table, reruns, failures and tuning."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -65,6 +66,25 @@ def test_a_swept_key_need_not_be_set_and_either_kind_of_noise_replaces_the_other
     assert rows["epsilon"].between(2.99, 3).all()
 
 
+def test_a_variant_can_set_the_noise_in_the_other_way(tmp_path):
+    variants = {"private": {}, "plain": {"noise_multiplier": 0}}
+    rows = fedbound.sweep(small({"target_epsilon": [2, 3], "variant": variants}), tmp_path)
+    assert rows["epsilon"].round().tolist() == [2, 2, 3, 3, np.inf, np.inf]
+
+
+def test_a_project_can_move(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.mkdir()
+    np.savez(old / "rows.npz", x=np.eye(40), y=np.arange(40) % 2)
+    tables = digits(rounds=2, cohort_size=2) | {"data": {"source": "rows.npz", "clients": 4}}
+    (old / "c.toml").write_text(tomli_w.dumps(tables | {"sweep": {"seed": [1, 2]}}))
+    first = fedbound.sweep(old / "c.toml", old / "out")
+    old.rename(new)
+    before = stamps(new / "out")
+    pd.testing.assert_frame_equal(fedbound.sweep(new / "c.toml", new / "out"), first)
+    assert stamps(new / "out") == before
+
+
 def test_finished_points_are_not_rerun_when_the_grid_grows(tmp_path):
     first = fedbound.sweep(small({"clip_norm": [0.1, 1]}), tmp_path)
     before = stamps(tmp_path)
@@ -98,6 +118,7 @@ def test_failed_points_are_reported_and_the_rest_go_on(tmp_path):
     for error, cause in zip(rows["error"], ["only 3", "", "overflowed", "'two'"], strict=True):
         assert cause in error
         assert error in result.stderr.replace("\n", "")
+    assert rows["protocol.cohort_size"].tolist()[:3] == [9, 2, 3]
     assert "3 of the 4 points failed" in fedbound.report(tmp_path / "out").read_text("utf-8")
 
 
@@ -117,6 +138,10 @@ def test_failed_points_are_reported_and_the_rest_go_on(tmp_path):
         ({"seed": [1], "tune": {"keys": ["blur"]}}, "cannot choose protocol.blur"),
         ({"blur": [0, 1], "tune": {"keys": ["blur"], "trials": 3}}, "only 2 settings"),
         ({"blur": [0, 1], "tune": {"keys": ["blur"], "trails": 2}}, "trails"),
+        (
+            {"variant": {"a": {}, "b": {"blur": [1, 2]}}, "tune": {"keys": ["blur"]}},
+            "a has nothing to tune",
+        ),
         ({"device": ["cuda:63"]}, "no such GPU"),
     ],
 )
@@ -141,6 +166,23 @@ def test_a_newer_sweep_is_refused_by_name(tmp_path):
     assert_refused(command("report", tmp_path), "sweep.json", "format 2")
 
 
+def test_an_edited_table_is_refused_and_the_sweep_rewrites_it(tmp_path):
+    rows = fedbound.sweep(small({"seed": [1]}), tmp_path)
+    for edited, cause in (rows.drop(columns="epsilon"), "epsilon"), (rows[:0], "the variants"):
+        edited.to_parquet(tmp_path / "results.parquet")
+        assert_refused(command("report", tmp_path), f"results.parquet lacks {cause}")
+    pd.testing.assert_frame_equal(fedbound.sweep(small({"seed": [1]}), tmp_path), rows)
+
+
+def test_a_stored_sweep_of_format_1_opens_and_is_not_run_again(tmp_path):
+    stored = shutil.copytree(ROOT / "tests" / "format1" / "sweep", tmp_path / "sweep")
+    before, rows = stamps(stored), pd.read_parquet(stored / "results.parquet")
+    assert "2 of 2 points finished" in fedbound.report(stored).read_text("utf-8")
+    again = fedbound.sweep(ROOT / "tests" / "format1" / "sweep.toml", stored)
+    pd.testing.assert_frame_equal(again[rows.columns], rows)
+    assert stamps(stored) == before
+
+
 def test_tuning_picks_by_validation_rows_that_no_seed_tests_on(tmp_path):
     grid = {"seed": [1, 2], "local_lr": [1e-4, 0.5, 0.05], "tune": {"keys": ["local_lr"]}}
     tables = digits(rounds=6, noise_multiplier=0, measure_every=0, clip_norm=1) | {"sweep": grid}
@@ -157,6 +199,15 @@ def test_tuning_picks_by_validation_rows_that_no_seed_tests_on(tmp_path):
     assert best != 1e-4
     folders = [*rows["folder"], *trials["folder"]]
     assert {read_run(tmp_path / name).config.data.split_seed for name in folders} == {0}
+
+
+@pytest.mark.parametrize(("seeds", "tuned_on"), [({}, 1), ({"seed": [0, 1, 3]}, 2)])
+def test_trials_have_a_seed_of_their_own_and_their_failures_are_told(seeds, tuned_on, tmp_path):
+    grid = seeds | {"cohort_size": [9, 2, 3], "tune": {"keys": ["cohort_size"]}}
+    rows = fedbound.sweep(small(grid), tmp_path)
+    assert set(pd.read_parquet(tmp_path / "tuning.parquet")["seed"]) == {tuned_on}
+    assert set(rows["seed"]) == set(seeds.get("seed", [0]))
+    assert "1 of the 3 tuning trials failed" in fedbound.report(tmp_path).read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", ["fashion_mnist", "femnist"])

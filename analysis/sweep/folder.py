@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedbound.analysis.sweep.grid import SWEEP_FORMAT, Grid
+from fedbound.analysis.sweep.results import columns
 from fedbound.sim.errors import FolderBusy, InputError
 from fedbound.sim.lock import locked, require_unused
 from fedbound.sim.stored_json import read_json, write_json
@@ -25,6 +26,11 @@ class SweepFolder:
     results: pd.DataFrame
     trials: pd.DataFrame | None
 
+    @property
+    def draw(self) -> str:
+        """The column that tells independent repeats apart. A seed's replicates share a problem."""
+        return "seed" if self.results["seed"].nunique() > 1 else "replicate"
+
     def compared(self, variant: str) -> list[str]:
         """The keys whose values are set side by side. Seeds are only repeats."""
         axes = self.grid.reported(variant)
@@ -39,8 +45,19 @@ def read_sweep(folder: Path) -> SweepFolder:
     grid = read_json(folder / GRID, Grid, SWEEP_FORMAT)
     if not (folder / RESULTS).exists():
         raise InputError(f"the sweep in {folder} is unfinished. Run it again, and it will go on.")
-    trials = _read_table(folder / TRIALS) if grid.tuned else None
-    return SweepFolder(folder, grid, _read_table(folder / RESULTS), trials)
+
+    def whole(name: str, *left_out: str) -> pd.DataFrame:
+        table = _read_table(folder / name)
+        lacking = [column for column in columns(grid) if column not in (*table, *left_out)]
+        if lacking or table.empty or set(table["variant"]) != set(grid.variants):
+            raise InputError(
+                f"{folder / name} lacks {', '.join(lacking) or f'the variants of {GRID}'}. "
+                "Run the sweep again, which rewrites it."
+            )
+        return table
+
+    trials = whole(TRIALS, "test_accuracy") if grid.tuned else None
+    return SweepFolder(folder, grid, whole(RESULTS), trials)
 
 
 def _read_table(path: Path) -> pd.DataFrame:

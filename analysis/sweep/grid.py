@@ -43,19 +43,12 @@ class Point(NamedTuple):
     values: Values  # what it changes in the config
     config: Config | None
     error: str = ""  # why it has no config
+    digest: str = ""  # the same for the same run, whichever grid it is a point of
 
     @property
     def label(self) -> str:
         shown = [f"{key.rpartition('.')[2]}={value}" for key, value in self.values.items()]
         return ",".join(filter(None, [self.variant, *shown]))
-
-    @property
-    def digest(self) -> str:
-        """The same for the same run, whichever grid it is a point of."""
-        assert self.config is not None
-        return hashlib.sha256(
-            self.config.model_dump_json(exclude_defaults=True).encode()
-        ).hexdigest()[:12]
 
     @property
     def folder_name(self) -> str:
@@ -74,7 +67,7 @@ class Grid(BaseModel):
     trials: int = 0
 
     def axes(self, variant: str) -> Axes:
-        return self.shared | self.variants[variant]
+        return _overridden(self.shared, self.variants[variant])
 
     @property
     def swept(self) -> list[str]:
@@ -86,17 +79,26 @@ class Grid(BaseModel):
 
     def point(self, variant: str, values: Values, folder: Path) -> Point:
         """Relative paths start at `folder`."""
-        base = self.base
-        if _NOISE_KEYS & values.keys():  # either takes the other's place
-            base = {key: value for key, value in base.items() if key not in _NOISE_KEYS}
         tables: dict[str, Any] = {}
-        for dotted, value in (base | values).items():
+        for dotted, value in _overridden(self.base, values).items():
             table, _, key = dotted.rpartition(".")
             (tables.setdefault(table, {}) if table else tables)[key] = value
         try:
-            return Point(variant, values, parse_config(tables, "", folder))
+            config = parse_config(tables, "", folder)
         except InputError as error:
             return Point(variant, values, None, str(error).removeprefix(": "))
+        # With its paths as typed, so that a project can move.
+        typed = parse_section(Config, tables).model_dump_json(exclude_defaults=True)
+        return Point(variant, values, config, "", hashlib.sha256(typed.encode()).hexdigest()[:12])
+
+    def seeds(self, variant: str) -> list[Any]:
+        return self.axes(variant).get("seed", [self.base.get("seed", 0)])
+
+
+def _overridden(old: Values, new: Values) -> Values:
+    """Either way of setting the noise takes the other's place."""
+    replaced = _NOISE_KEYS - new.keys() if _NOISE_KEYS & new.keys() else set()
+    return {key: value for key, value in old.items() if key not in replaced} | new
 
 
 def crossed(axes: Axes) -> list[Values]:
@@ -150,6 +152,12 @@ def _adopt(grid: Grid, tune: Tune) -> None:
             raise InputError(f"sweep.tune cannot choose {key}. {cure}.")
     choices = {name: count(grid.axes(name)) // count(grid.reported(name)) for name in grid.variants}
     poorest = min(choices, key=choices.__getitem__)
+    if choices[poorest] == 1 < max(choices.values()):
+        raise InputError(
+            f"{poorest} has nothing to tune, and every variant gets the same number of trials. "
+            "Tune a shared key too, such as protocol.clip_norm, or remove [sweep.tune] to compare "
+            "all the values."
+        )
     grid.trials = tune.trials or choices[poorest]
     if grid.trials > choices[poorest]:
         raise InputError(

@@ -34,11 +34,17 @@ def illustrate_outcomes(sweep: SweepFolder) -> list[Illustration]:
     if table["gain"].notna().any():
         labels["gain"] = f"difference from {first}" + ", points" * percent
     shown = table[["variant", "setting"]].assign(ε=table["epsilon"].map(_spent))
+    private = table[np.isfinite(table["epsilon"])]
+    for column, label in ("delta", "δ"), ("adjacency", "adjacency"):
+        if private[column].nunique() > 1:  # then the rows' ε are not alike
+            shown[label] = private[column].astype(str).reindex(shown.index, fill_value="")
+    draws = f"{sweep.draw}s"
+    if table["draws"].nunique() > 1:
+        shown[draws] = table["draws"]
     for column, label in labels.items():
         pairs = table[[column, _MARGINS[column]]].to_numpy()
         shown[label] = [wording.interval(v, m, "+" * (column == "gain")) for v, m in pairs]
 
-    draws = "seeds" if sweep.results["seed"].nunique() > 1 else "replicates"
     counts = " to ".join(map(str, sorted({table["draws"].min(), table["draws"].max()})))
     caption = f"Means over {counts} {draws}, each with its own {CONFIDENCE:.0%} Student interval."
     caption += " Differences are paired." * ("gain" in labels)
@@ -48,8 +54,9 @@ def illustrate_outcomes(sweep: SweepFolder) -> list[Illustration]:
     finding = _comparison(table, first, sign)
     if len({tuple(sweep.compared(variant)) for variant in sweep.grid.variants}) == 1:
         figure = _figure(table, labels) if table["setting"].nunique() <= _MOST_DRAWN else None
-        best = shown.loc[(sign * table["mean"]).idxmax()]
-        if not finding and len(table) > 1:
+        whole = table[table["whole"]]  # the others' means are of the runs that survived
+        if not finding and len(whole) > 1:
+            best = shown.loc[(sign * whole["mean"]).idxmax()]
             where = ", ".join(filter(None, best[["variant", "setting"]]))
             finding = f"The best {name} is {best[labels['mean']]}{'%' * percent}, with {where}."
     shown = shown.loc[:, (shown != "").any()]

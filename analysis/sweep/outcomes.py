@@ -18,25 +18,25 @@ def compared_keys(sweep: SweepFolder) -> list[str]:
 
 
 def outcomes(sweep: SweepFolder) -> pd.DataFrame:
-    """A row for each variant and setting: `mean` ± `margin` over so many `draws`.
+    """A row for each variant and setting: `mean` ± `margin` over so many `draws`, `whole` if all.
 
-    A draw is a seed if there are several, since a seed's replicates share their start; else a
-    replicate. `gain` ± `gain_margin` is over the first variant, paired by draw.
+    `gain` ± `gain_margin` is over the first variant at the same values of its keys, paired by draw.
     """
-    rows, keys, measure = sweep.results, compared_keys(sweep), outcome_measure(sweep)
-    draw = "seed" if rows["seed"].nunique() > 1 else "replicate"
-    cell = ["variant", *keys]
+    rows, draw, cell = sweep.results, sweep.draw, ["variant", *compared_keys(sweep)]
+    privacy = {name: (name, "max") for name in ("epsilon", "delta", "adjacency")}
     draws = rows.groupby([*cell, draw], dropna=False, sort=False, as_index=False).agg(
-        value=(measure, "mean"), epsilon=("epsilon", "max")
+        value=(outcome_measure(sweep), "mean"), **privacy
     )
-    first = next(iter(sweep.grid.variants))
-    baseline = draws[draws["variant"] == first][[*keys, draw, "value"]]
-    draws = draws.merge(baseline, how="left", on=[*keys, draw], suffixes=("", "_first"))
-    alike = [name for name in sweep.grid.variants if sweep.compared(name) == sweep.compared(first)]
-    draws["gain"] = (draws["value"] - draws["value_first"]).where(draws["variant"].isin(alike[1:]))
+    first, *others = sweep.grid.variants
+    paired = [*sweep.compared(first), draw]
+    baseline = draws[draws["variant"] == first][[*paired, "value"]]
+    draws = draws.merge(baseline, how="left", on=paired, suffixes=("", "_first"))
+    alike = [name for name in others if {*sweep.compared(name)} >= {*sweep.compared(first)}]
+    draws["gain"] = (draws["value"] - draws["value_first"]).where(draws["variant"].isin(alike))
     return draws.groupby(cell, dropna=False, sort=False, as_index=False).agg(
-        epsilon=("epsilon", "max"),
+        **privacy,
         draws=("value", "count"),
+        whole=("value", lambda values: values.notna().all()),
         mean=("value", "mean"),
         margin=("value", _margin),
         gain=("gain", "mean"),

@@ -22,7 +22,7 @@ def describe_sweep(folder: Path) -> Described:
     sweep = read_sweep(folder)
     parts = [*illustrate_scaling(sweep), *illustrate_outcomes(sweep)]
     if sweep.trials is not None:
-        parts.append(_tuning(sweep))
+        parts.append(_tuning(sweep, sweep.trials))
     failed = sweep.results[sweep.results["error"] != ""].drop_duplicates("point")
     if len(failed):
         table = failed[["variant", *sweep.grid.swept, "error"]]
@@ -71,7 +71,7 @@ def _privacy(rows: pd.DataFrame) -> str:
     )
 
 
-def _tuning(sweep: SweepFolder) -> Illustration:
+def _tuning(sweep: SweepFolder, trials: pd.DataFrame) -> Illustration:
     grid, rows = sweep.grid, sweep.results
     keys = [key for key in grid.swept if key != "seed"]
     chosen = rows[rows["error"] == ""].drop_duplicates(["variant", *keys])
@@ -81,4 +81,14 @@ def _tuning(sweep: SweepFolder) -> Illustration:
         f"{'accuracy on the validation rows' if on_data else 'final loss'}. "
         "A choice at the end of its list may be short of the optimum."
     )
-    return Illustration("Tuned settings", None, caption, chosen[["variant", *keys]], sweep.trials)
+    failed, finding = trials[trials["error"] != ""].drop_duplicates("point"), ""
+    if len(failed):
+        counts = failed.groupby("variant", sort=False).size()
+        whose = ", ".join(f"{n} of {name}" for name, n in counts.items() if name)
+        finding = (
+            f"{len(failed)} of the {trials['point'].nunique()} tuning trials failed"
+            f"{f' ({whose})' * bool(whose)}, and were not replaced. The first: "
+            f"{failed['error'].iloc[0]}"
+        )
+    table = chosen[["variant", *keys]]
+    return Illustration("Tuned settings", None, caption, table, trials, finding)

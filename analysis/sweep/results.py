@@ -49,7 +49,7 @@ def measures(run: RunFolder) -> pd.DataFrame:
     """A finished run's MEASURES and TEXTS, by replicate."""
     summary, s = run.summary, predictions.proven_setting(run)
     every = run.rounds.groupby("replicate")
-    columns = {
+    found = {
         "epsilon": every["epsilon"].max(),
         "delta": summary.delta,
         "noise_multiplier": s.sigma,
@@ -57,7 +57,7 @@ def measures(run: RunFolder) -> pd.DataFrame:
         **(_convergence(run, s) if run.config.measure_every else {}),
     }
     final = read_final(run.path).set_index("replicate").rename(columns={"loss": "final_loss"})
-    numbers = final.assign(**columns).reindex(columns=list(MEASURES)).astype(float)
+    numbers = final.assign(**found).reindex(columns=list(MEASURES)).astype(float)
     texts = summary.adjacency, summary.accountant, diagnose(run, s).cause or ""
     return numbers.assign(**dict(zip(TEXTS, texts, strict=True))).reset_index()
 
@@ -67,7 +67,7 @@ def _convergence(run: RunFolder, s: theory.Setting) -> dict[str, Any]:
     rounds = rounds.assign(observed=rounds["grad_norm"] ** 2)
     first_loss = rounds.groupby("replicate")["loss"].first()
     exact = predictions.exact(run).table
-    columns: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for span, start in ("mean", 0), ("floor", s.T // 2):
         rows = rounds[rounds["round"] >= start]
         means = rows.groupby("replicate")[["observed", "bias_sq", "variance"]].mean()
@@ -79,21 +79,28 @@ def _convergence(run: RunFolder, s: theory.Setting) -> dict[str, Any]:
         for name, terms in bounds.items():
             if span == "floor":
                 del terms["optimisation"]
-            columns[f"{name}_{span}"] = terms.total
-        columns |= {f"observed_{span}": means["observed"], f"bias_{span}": means["bias_sq"]}
+            found[f"{name}_{span}"] = terms.total
+        found |= {f"observed_{span}": means["observed"], f"bias_{span}": means["bias_sq"]}
         if exact is not None and len(rows):
-            columns[f"exact_{span}"] = exact["grad_sq"][rows["round"].unique()].mean()
-    return columns
+            found[f"exact_{span}"] = exact["grad_sq"][rows["round"].unique()].mean()
+    return found
+
+
+def _keys(grid: Grid) -> list[str]:
+    return list(dict.fromkeys([*grid.swept, "seed"]))
+
+
+def columns(grid: Grid) -> list[str]:
+    return ["point", "variant", *_keys(grid), "replicate", *MEASURES, *TEXTS, "folder", "error"]
 
 
 def table(grid: Grid, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     """A point that failed has its rows too, with its `error` and no measures."""
-    keys = list(dict.fromkeys([*grid.swept, "seed"]))
     points = pd.DataFrame(
         {
             "point": range(len(outcomes)),
             "variant": [point.variant for point, _, _ in outcomes],
-            **{key: _column([_value(grid, o.point, key) for o in outcomes]) for key in keys},
+            **{key: _column(grid, [o.point for o in outcomes], key) for key in _keys(grid)},
             "folder": [folder for _, folder, _ in outcomes],
             "error": [rows if isinstance(rows, str) else "" for _, _, rows in outcomes],
         }
@@ -102,8 +109,7 @@ def table(grid: Grid, outcomes: Sequence[Outcome]) -> pd.DataFrame:
         (_empty(point) if isinstance(rows, str) else rows).assign(point=k)
         for k, (point, _, rows) in enumerate(outcomes)
     ]
-    order = ["point", "variant", *keys, "replicate", *MEASURES, *TEXTS, "folder", "error"]
-    return points.merge(pd.concat(measured))[order]
+    return points.merge(pd.concat(measured))[columns(grid)]
 
 
 def _empty(point: Point) -> pd.DataFrame:
@@ -120,9 +126,15 @@ def _value(grid: Grid, point: Point, key: str) -> Any:
     return getattr(getattr(point.config, table, point.config), name, None)
 
 
-def _column(values: list[Any]) -> pd.Series:
-    """Numbers if all are, and otherwise text."""
-    numbers = pd.Series(values)
+def _column(grid: Grid, points: list[Point], key: str) -> pd.Series:
+    """Numbers if all the valid values are, and otherwise text."""
+    values = [_value(grid, point, key) for point in points]
+    numbers = pd.Series(
+        [
+            value if point.config or type(value) in (int, float) else None
+            for point, value in zip(points, values, strict=True)
+        ]
+    )
     if pd.api.types.is_numeric_dtype(numbers):
         return numbers
     return pd.Series([v if v is None or isinstance(v, str) else json.dumps(v) for v in values])

@@ -28,7 +28,7 @@ SYMBOLS = {
 
 class Estimate(NamedTuple):
     value: Array
-    margin: Array  # half the interval; NaN from a single replicate
+    margin: Array  # half the interval; NaN from a single draw
 
 
 class Series(NamedTuple):
@@ -37,7 +37,8 @@ class Series(NamedTuple):
     variant: str
     key: str
     x: Array
-    values: dict[str, Array]  # by measure: [x, setting of the other axes, seed and replicate]
+    values: dict[str, Array]  # by measure: [x, setting of the other axes, draw]
+    settled: bool = True  # whether no run's largest part is what is left to optimise
 
     @property
     def name(self) -> str:
@@ -63,13 +64,15 @@ class Series(NamedTuple):
     def is_power_law(self, measure: str) -> bool:
         """Whether the fitted line passes within `_BEND` of every point's interval."""
         positive = self.x > 0
+        if positive.sum() < 3:  # a line passes through any two
+            return False
         level, margin = (part[positive] for part in self.level(measure))
         off = level - self.exponent(measure).value * np.log(self.x[positive])
         return bool((np.abs(off - off.mean()) <= np.nan_to_num(margin) + np.log(_BEND)).all())
 
 
 def _jackknife(values: Array, weights: Array) -> Estimate:
-    """A weighted sum of log means, leaving out one replicate at a time from every point at once.
+    """A weighted sum of log means, leaving out one draw at a time from every point at once.
 
     Points share their seeds, so their errors are correlated, which a regression would ignore.
     """
@@ -85,22 +88,30 @@ def _jackknife(values: Array, weights: Array) -> Estimate:
 
 
 def series(sweep: SweepFolder, measures: list[str]) -> Iterator[Series]:
-    """Each numeric axis, over the settings of the others at which all its measured points ran."""
+    """Each axis whose values are magnitudes in the problem or the protocol."""
     for variant in sweep.grid.variants:
         rows = sweep.results[sweep.results["variant"] == variant]
         rows = rows.dropna(subset="observed_mean")
         keys = sweep.compared(variant)
         for key in keys:
-            if not pd.api.types.is_any_real_numeric_dtype(rows[key]) or rows[key].nunique() < 2:
-                continue
-            others = [other for other in keys if other != key]
-            labelled = rows.assign(
-                setting=rows.groupby(["variant", *others], dropna=False).ngroup(),
-                draw=rows.groupby(["seed", "replicate"]).ngroup(),
-            )
-            sizes = labelled.groupby("setting")[key].transform("size")
-            shape = rows[key].nunique(), -1, labelled["draw"].nunique()
-            whole = labelled[sizes == shape[0] * shape[2]].sort_values([key, "setting", "draw"])
-            if len(whole):
-                values = {name: whole[name].to_numpy(float).reshape(shape) for name in measures}
-                yield Series(variant, key, np.unique(whole[key].to_numpy(float)), values)
+            magnitude = "." in key and key != "data.split_seed"
+            numeric = pd.api.types.is_any_real_numeric_dtype(rows[key])
+            if magnitude and numeric and rows[key].nunique() > 1 and rows[key].notna().all():
+                setting = rows.groupby(["variant", *(k for k in keys if k != key)], dropna=False)
+                labels = [rows[key], setting.ngroup().rename("setting"), rows[sweep.draw]]
+                means = rows.groupby(labels)[measures].mean()
+                if values := _complete(means):
+                    settled = not (rows["largest_part"] == "optimisation").any()
+                    yield Series(
+                        variant, key, means.index.levels[0].to_numpy(float), values, settled
+                    )
+
+
+def _complete(means: pd.DataFrame) -> dict[str, Array]:
+    """Without the settings in which some run is missing or, if all have one, without its draw."""
+    shape = means.index.levshape
+    full = means.reindex(pd.MultiIndex.from_product(means.index.levels))
+    ran = full["observed_mean"].notna().to_numpy().reshape(shape).all(0)
+    kept = np.s_[:, ran.all(1)] if ran.all(1).any() else np.s_[:, :, ran.all(0)]
+    values = {name: full[name].to_numpy(float).reshape(shape)[kept] for name in means}
+    return values if values["observed_mean"].size else {}

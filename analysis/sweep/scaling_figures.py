@@ -14,7 +14,7 @@ from fedbound.analysis.sweep.panels import logarithmic, panels, set_ticks
 from fedbound.analysis.sweep.results import MEASURES
 from fedbound.analysis.sweep.scaling import CONFIDENCE, Estimate, Series, series
 
-_SPANS = {"mean": "mean", "floor": "floor"}
+_SPANS = "mean", "floor"
 _LINES = {
     "exact": ("exact prediction", "black", "-"),
     "repaired": ("repaired theorem", GREEN, "--"),
@@ -29,7 +29,7 @@ def illustrate_scaling(sweep: SweepFolder) -> list[Illustration]:
     found = list(series(sweep, list(MEASURES)))
     if not found:
         return []
-    return [_exponents(found), *(_figure(found, span) for span in _SPANS)]
+    return [_exponents(found, sweep.draw), *(_figure(found, span) for span in _SPANS)]
 
 
 def _fits(found: list[Series]) -> pd.DataFrame:
@@ -44,11 +44,11 @@ def _fits(found: list[Series]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _exponents(found: list[Series]) -> Illustration:
+def _exponents(found: list[Series], draw: str) -> Illustration:
     fits = _fits(found)
     shown = pd.DataFrame(
         {
-            "‖∇f‖²": fits["of"].map(_SPANS),
+            "‖∇f‖²": fits["of"],
             "against": fits["axis"],
             "observed": [
                 wording.interval(v, m) for v, m in fits[["observed", "margin"]].to_numpy()
@@ -57,16 +57,19 @@ def _exponents(found: list[Series]) -> Illustration:
             **{_LINES[name][0]: fits[name].round(2) + 0 for name in _PREDICTIONS},
         }
     ).dropna(axis=1, how="all")
-    floors = fits[(fits["of"] == "floor") & fits["power_law"]]
-    laws = ", ".join(f"{round(r.observed, 2) + 0:.2f} in {r.axis}" for r in floors.itertuples())
+    moving = [one.name for one in found if not one.settled]
+    floors = fits[(fits["of"] == "floor") & fits["power_law"] & ~fits["axis"].isin(moving)]
+    laws = ", ".join(f"{shown['observed'][k]} in {axis}" for k, axis in floors["axis"].items())
     caption = (
         "Exponents: the slopes of straight lines on logarithmic axes. The floor is ‖∇f‖² over the "
-        f"second half of the rounds. ± is a {CONFIDENCE:.0%} interval from the replicates. Where "
+        f"second half of the rounds. ± is a {CONFIDENCE:.0%} interval from the {draw}s. Where "
         "there is no power law, a slope holds for the range as a whole and for no part of it. "
-        "Each prediction is fitted over the same points."
+        "It takes three values to tell. Each prediction is fitted over the same points."
     )
     if any(one.pooled for one in found):
         caption += " Each axis is a geometric mean over the others."
+    if moving:
+        caption += f" Along {', '.join(moving)}, some runs had not reached their floor."
     finding = f"The floor of ‖∇f‖² scales with the exponents {laws}." * bool(laws)
     return Illustration("Scaling laws", None, caption, shown, fits, finding)
 
@@ -81,7 +84,7 @@ def _figure(found: list[Series], span: str) -> Illustration:
                 if f"{name}_{span}" in one.values
             }
             _draw(panel, one, levels)
-            panel.set(xlabel=literal(one.name), ylabel=f"‖∇f‖², {_SPANS[span]}")
+            panel.set(xlabel=literal(one.name), ylabel=f"‖∇f‖², {span}")
             columns = {name: np.exp(level.value) for name, level in levels.items()}
             tables.append(pd.DataFrame({"axis": one.name, "value": one.x, **columns}))
     caption = (

@@ -15,6 +15,12 @@ def cells(grid: Grid) -> Iterator[tuple[str, Values]]:
         yield from ((variant, values) for values in crossed(axes))
 
 
+def trial_seed(grid: Grid) -> int:
+    """One that no reported run has, which would otherwise keep the winning trial's luck."""
+    reported = [seed for variant in grid.variants for seed in grid.seeds(variant)]
+    return next(seed for seed in range(len(reported) + 1) if seed not in reported)
+
+
 def candidates(grid: Grid, variant: str) -> list[Values]:
     """`grid.trials` distinct settings.
 

@@ -107,7 +107,8 @@ class Forecast:
         self._given = coefficients(config.objective, config.seed, config.dtype)
         with np.errstate(all="ignore"):
             self.prediction = predict_quadratic(s, **self._given._asdict())
-        if not np.isfinite(self.prediction.floor.total + self.prediction.loss).all():
+            stable = np.isfinite(self.prediction.floor.total + self.prediction.loss).all()
+        if not stable:
             raise OutOfScope("needs a run that is stable in mean square")
 
     @classmethod
@@ -117,6 +118,22 @@ class Forecast:
         if rounds["clip_fraction"].any() or rounds["discarded_count"].any():
             raise OutOfScope(CLIPPED)
         return forecast
+
+    @property
+    def _kept(self) -> Array:
+        """Of each client's distance from its centre, after local training."""
+        return (1 - self._s.eta_l * self._given.weights) ** self._s.Q
+
+    @property
+    def _decay(self) -> Array:
+        """The factor that a round applies to each coordinate's mean distance from its limit."""
+        return 1 - self._s.eta_g * (1 - self._kept).mean(0)
+
+    def overshoots(self, t: int) -> bool:
+        """Whether most of what round t has left of the first gradient changes sign each round."""
+        given = self._given
+        left = (given.weights * (given.start - given.centers)).mean(0) * self._decay**t
+        return bool(np.sign(self._decay) @ left**2 < 0)
 
     def band(self, samples: Samples) -> Band:
         s, (draws, *shape) = self._s, samples.values.shape
@@ -147,9 +164,7 @@ class Forecast:
 
     def _rounding(self, samples: Samples, grad_sq: Array) -> Array:
         """Each round's error in x, kept for as long as the slowest coordinate remembers it."""
-        s, w = self._s, self._given.weights
-        kept = (1 - s.eta_l * w) ** s.Q
-        decay = np.abs(1 - s.eta_g * (1 - kept).mean(0)).max()
+        s, kept, decay = self._s, self._kept, np.abs(self._decay).max()
         memory = np.minimum(samples.rounds + 1, 1 / (1 - decay) if decay < 1 else np.inf)
         reach = samples.model_norm + np.linalg.norm(self._given.centers, axis=1).max()
         gradient = s.L * reach + s.sigma_l

@@ -14,7 +14,7 @@ import torch
 from fedbound import _jobs
 from fedbound.analysis.sweep import folder as stored
 from fedbound.analysis.sweep import tuning
-from fedbound.analysis.sweep.grid import Grid, Point, crossed
+from fedbound.analysis.sweep.grid import Grid, Point, Values
 from fedbound.analysis.sweep.results import Outcome, measures, table
 from fedbound.analysis.sweep.workers import Workers, dask_workers, local_workers
 from fedbound.sim.config import Config
@@ -35,18 +35,18 @@ def run_sweep(
 ) -> pd.DataFrame:
     point = partial(grid.point, folder=paths_from)
     cells = list(tuning.cells(grid))
-    trials = [
-        [point(variant, values | tried) for tried in tuning.candidates(grid, variant)]
-        for variant, values in cells
-        if grid.tuned
-    ]
 
-    def repeats(variant: str) -> list[dict[str, int]]:
-        return crossed({key: seeds for key, seeds in grid.axes(variant).items() if key == "seed"})
+    def repeats(variant: str, values: Values) -> list[Point]:
+        if "seed" not in grid.axes(variant):
+            return [point(variant, values)]
+        return [point(variant, values | {"seed": seed}) for seed in grid.seeds(variant)]
 
-    first = [trial for own in trials for trial in own] or [
-        point(variant, values | seed) for variant, values in cells for seed in repeats(variant)
-    ]
+    if grid.tuned:
+        seed = {"seed": tuning.trial_seed(grid)}
+        settings = [(v, own | tried) for v, own in cells for tried in tuning.candidates(grid, v)]
+        first = [point(variant, values | seed) for variant, values in settings]
+    else:
+        first = [one for cell in cells for one in repeats(*cell)]
     if not any(one.config for one in first):
         raise InputError(first[0].error)
     with stored.held(folder, grid), _workers(first, folder, workers, scheduler, progress) as pool:
@@ -58,12 +58,13 @@ def run_sweep(
         chosen = []
         for k, (variant, values) in enumerate(cells):
             best = tuning.best(tried[k * grid.trials : (k + 1) * grid.trials])
-            chosen += [
-                Point(variant, values | seed, None, "none of its trials finished.")
-                if best is None
-                else point(variant, best.values | seed)
-                for seed in repeats(variant)
-            ]
+            if best is None:
+                chosen += [
+                    Point(variant, values | {"seed": seed}, None, "none of its trials finished.")
+                    for seed in grid.seeds(variant)
+                ]
+            else:
+                chosen += repeats(variant, {k: v for k, v in best.values.items() if k != "seed"})
         return stored.write_table(folder / stored.RESULTS, table(grid, batch.run(chosen)))
 
 
