@@ -93,7 +93,12 @@ RUNS = {
         unmeasured([[1, 0.01]], start=[1, 100], local_lr=1.1, rounds=60),
     ),
     "drift carries the model uphill": ("drift", "lower local_steps", huber([[3], [1]], **UPHILL)),
-    "the same, exactly": ("optimisation", "lower local_steps", unmeasured([[3], [1]], **UPHILL)),
+    "the same, exactly": ("drift", "lower local_steps", unmeasured([[3], [1]], **UPHILL)),
+    "the same, before drift is the largest part": (
+        "optimisation",
+        "lower local_steps",
+        unmeasured([[3], [1]], **UPHILL | {"server_lr": 0.003, "rounds": 30}),
+    ),
     "clipped updates cancel": (
         "clip",
         "raise clip_norm",
