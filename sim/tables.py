@@ -90,13 +90,12 @@ class Tables:
         keys = ["replicate", "round", *TABLES[table]]
         names = [name for name, quantity in QUANTITIES.items() if quantity.table == table]
         extras = ["epsilon", *ACCURACIES] if table == "rounds" else []
-        columns = {}
+        pending, columns = self._pending[table], {}
+        ends = [0, *accumulate(len(rows["round"]) for rows in pending)]
         for name in keys + extras + names:
-            parts = [
-                rows[name] if name in rows else np.full(len(rows["round"]), np.nan)
-                for rows in self._pending[table]
-            ]
-            columns[name] = pa.array(
-                np.concatenate(parts or [np.empty(0)]).astype(column_type(name).to_pandas_dtype())
-            )
+            values = np.full(ends[-1], np.nan)
+            for rows, (start, end) in zip(pending, pairwise(ends), strict=True):
+                if name in rows:
+                    values[start:end] = rows[name]
+            columns[name] = pa.array(values.astype(column_type(name).to_pandas_dtype()))
         return pa.table(columns)
