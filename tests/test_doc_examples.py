@@ -36,12 +36,14 @@ def test_commands(page, tmp_path, monkeypatch, in_process_sweeps):
         short = re.sub(r"(?m)^rounds = \d+", "rounds = 12", config.read_text(encoding="utf-8"))
         config.write_text(short, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
+    unwritten = set()  # the folders of commands that were not run
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *arguments = shlex.split(line, comments=True) or [""]
         assert [a for a in arguments if a.endswith((".py", ".toml")) and missing(a)] == []
-        if program == "fedbound" and LONG.search(line):
+        if program == "fedbound" and (LONG.search(line) or unwritten.intersection(arguments)):
             name, *rest = arguments
             assert typer.main.get_command(app).commands[name].make_context(name, rest).params
+            unwritten.update(re.findall(r"--out (\S+)", line))
         elif program == "fedbound":
             result = command(*arguments, *["--trials", 3000] * (arguments[0] == "audit"))
             assert result.exit_code == int("exits 1" in line), (line, result.output)
