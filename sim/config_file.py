@@ -46,7 +46,12 @@ def read_tables(path: Path) -> dict[str, Any]:
 
 def parse_config(table: Mapping[str, Any], origin: str = "config", folder: Path = Path()) -> Config:
     """The config, with its paths made absolute. Relative ones start at `folder`."""
-    config = parse_section(Config, table, f"{origin}: ")
+    try:
+        config = parse_section(Config, table, f"{origin}: ")
+    except InputError as error:
+        if "sweep" not in table:
+            raise
+        raise InputError(f"{error} To run the grid in [sweep], use `fedbound sweep`.") from None
 
     def absolute(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path.strip()))

@@ -88,10 +88,10 @@ class RunFolder:
 
 def read_summary(folder: Path) -> Summary:
     if not (folder / "summary.json").is_file():
-        raise InputError(
-            f"{folder} is not a run folder: it has no summary.json. "
-            "Give the --out folder of `fedbound run`."
-        )
+        cure = "Give the --out folder of `fedbound run`"
+        if inner := min(folder.glob("*/summary.json"), default=None):
+            cure = f"Give one of the runs in it, such as {inner.parent}"
+        raise InputError(f"{folder} is not a run folder: it has no summary.json. {cure}.")
     return read_json(folder / "summary.json", Summary, RUN_FORMAT)
 
 

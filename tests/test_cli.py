@@ -93,6 +93,17 @@ def test_a_sweep_table_is_accepted(tmp_path):
     assert command("run", tmp_path / "sweep.toml", "--out", tmp_path / "run").exit_code == 0
 
 
+def test_a_grid_given_to_run_names_the_command_for_it(tmp_path):
+    grid = ROOT / "examples" / "sweeps" / "clip_norm.toml"
+    assert_refused(command("run", grid, "--out", tmp_path / "run"), "use `fedbound sweep`")
+
+
+@pytest.mark.parametrize("name", ["check", "report"])
+def test_a_folder_of_runs_points_to_one_of_them(tmp_path, name):
+    assert command("run", STUCK, "--out", tmp_path / "stuck").exit_code == 0
+    assert_refused(command(name, tmp_path), f"such as {tmp_path / 'stuck'}.")
+
+
 def test_bad_paths_and_ids(tmp_path):
     out = tmp_path / "out"
     assert_refused(command("run", tmp_path / "none.toml", "--out", out), "none.toml")
