@@ -6,6 +6,8 @@ import pandas as pd
 
 from fedbound.theory import Setting
 
+_CAUSES = "noiseless_loss noiseless_slope clip_bias mask_bias blur_bias drift_bias"
+
 
 class Curvature(NamedTuple):
     """Means along the run, and so no bounds."""
@@ -16,7 +18,7 @@ class Curvature(NamedTuple):
 
 def has_causes(rounds: pd.DataFrame) -> bool:
     """False for a run that was stored before these were measured."""
-    return "noiseless_loss" in rounds and bool(rounds["noiseless_loss"].notna().all())
+    return set(_CAUSES.split()) <= set(rounds) and bool(rounds["noiseless_loss"].notna().all())
 
 
 def second_order_costs(rounds: pd.DataFrame, s: Setting) -> tuple[pd.Series, pd.Series]:
@@ -24,9 +26,8 @@ def second_order_costs(rounds: pd.DataFrame, s: Setting) -> tuple[pd.Series, pd.
     tangent = rounds["loss"] + s.eta_g * rounds["cohort_alignment"]
     if has_causes(rounds):
         halfway = rounds["noiseless_loss"]
-        return halfway - tangent, rounds["next_loss"] - halfway - s.eta_g * rounds[
-            "noiseless_slope"
-        ]
+        along_noise = s.eta_g * rounds["noiseless_slope"]
+        return halfway - tangent, rounds["next_loss"] - halfway - along_noise
     # Only their sum is known, and that up to ⟨∇f, noise⟩, whose mean is 0. Share it by length.
     update, noise = rounds["aggregate_norm"] ** 2, rounds["noise_norm"] ** 2
     per_length = ((rounds["next_loss"] - tangent) / (update + noise)).where(update + noise > 0, 0)

@@ -29,7 +29,8 @@ from fedbound.sim.settings import recorded
 from fedbound.sim.simulation import State, smallest_kept_share
 from fedbound.sim.stored_json import write_json
 from fedbound.sim.stored_parquet import write_parquet
-from fedbound.sim.tables import ACCURACIES, Columns, Rows, Tables
+from fedbound.sim.tables import Columns, Rows, Tables
+from fedbound.sim.wholeness import ACCURACIES
 
 # What describes a run as it was, and so is wrong once it goes on.
 _DERIVED = "verdicts.json", "report.html", "events.out.tfevents.predictions", "final.parquet"

@@ -12,8 +12,7 @@ from fedbound.sim.errors import InputError
 from fedbound.sim.folder import RUN_FORMAT, part_paths
 from fedbound.sim.quantities import TABLES, scheduled_detail
 from fedbound.sim.stored_parquet import read_parquet, write_parquet
-from fedbound.sim.tables import ACCURACIES
-from fedbound.sim.wholeness import require_whole
+from fedbound.sim.wholeness import ACCURACIES, column_names, require_whole
 
 
 def kept_parts(folder: Path, rounds_done: int) -> Iterator[tuple[Path, dict[str, pa.Table]]]:
@@ -30,10 +29,13 @@ def require_kept(folder: Path, config: Config, rounds_done: int) -> None:
     for path, parts in kept_parts(folder, rounds_done):
         end = require_whole(folder, config, parts, first=end)
         for name, part in parts.items():
-            if not set(columns.setdefault(name, part.column_names)) <= set(part.column_names):
-                raise InputError(f"{folder / name}.parquet/{path.name} lacks a column. Restore it.")
+            file, has = f"{folder / name}.parquet/{path.name}", set(part.column_names)
+            if not set(columns.setdefault(name, part.column_names)) <= has:
+                raise InputError(f"{file} lacks a column. Restore it.")
+            if unknown := has - set(column_names(name)):  # the parts to come would lack it
+                raise InputError(f"{file} has an unknown column {min(unknown)!r}. Restore it.")
             if (np.diff(part["round"].to_numpy()) < 0).any():
-                raise InputError(f"{folder / name}.parquet/{path.name} was reordered. Restore it.")
+                raise InputError(f"{file} was reordered. Restore it.")
     if end != rounds_done:
         raise InputError(
             f"{folder / 'rounds.parquet'} has {end} rounds before a checkpoint of {rounds_done}. "

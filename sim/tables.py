@@ -15,12 +15,11 @@ from fedbound.sim.draws import Cohort
 from fedbound.sim.folder import RUN_FORMAT, part_path
 from fedbound.sim.quantities import QUANTITIES, TABLES
 from fedbound.sim.stored_parquet import write_parquet
-from fedbound.sim.wholeness import column_type
+from fedbound.sim.wholeness import column_names, column_type
 
 Columns = dict[str, NDArray[Any]]
 Rows = dict[str, Columns]  # of one round, by table
 
-ACCURACIES = "test_accuracy", "validation_accuracy"
 _ROWS_PER_PART = 200_000
 _ROUNDS_PER_PART = 1000
 
@@ -87,12 +86,9 @@ class Tables:
 
     def _as_arrow(self, table: str) -> pa.Table:
         """Every part has every column, with NaN where a quantity was not measured."""
-        keys = ["replicate", "round", *TABLES[table]]
-        names = [name for name, quantity in QUANTITIES.items() if quantity.table == table]
-        extras = ["epsilon", *ACCURACIES] if table == "rounds" else []
         pending, columns = self._pending[table], {}
         ends = [0, *accumulate(len(rows["round"]) for rows in pending)]
-        for name in keys + extras + names:
+        for name in column_names(table):
             values = np.full(ends[-1], np.nan)
             for rows, (start, end) in zip(pending, pairwise(ends), strict=True):
                 if name in rows:

@@ -10,10 +10,16 @@ from fedbound.sim.config import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.quantities import QUANTITIES, TABLES, scheduled_detail
 
-# Columns that every release has stored, and that readers rely on.
-_ALWAYS = {
-    "rounds": "epsilon cohort_size discarded_count step_norm loss grad_norm grad_change",
-    "clients": "update_norm clip_gap noise_error alpha beta max_grad_norm",
+ACCURACIES = "test_accuracy", "validation_accuracy"
+# The first release did not store these. Readers may rely on every other column.
+_ADDED_SINCE = {
+    "validation_accuracy",
+    "clip_bias",
+    "mask_bias",
+    "blur_bias",
+    "drift_bias",
+    "noiseless_loss",
+    "noiseless_slope",
 }
 _COLUMN_TYPES = {
     **dict.fromkeys(["replicate", "round", "client", "step"], pa.int64()),
@@ -28,6 +34,13 @@ def column_type(name: str) -> pa.DataType:
     return _COLUMN_TYPES.get(name, pa.float64())
 
 
+def column_names(table: str) -> list[str]:
+    """Every column that a new part of the table has."""
+    extras = ["epsilon", *ACCURACIES] if table == "rounds" else []
+    measured = [name for name, quantity in QUANTITIES.items() if quantity.table == table]
+    return ["replicate", "round", *TABLES[table], *extras, *measured]
+
+
 def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], first: int) -> int:
     """The tables hold consecutive rounds from `first`. Returns the round after them."""
 
@@ -39,11 +52,10 @@ def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], 
 
     for name, table in tables.items():
         keys = ["replicate", "round", *TABLES[name]]
-        known = {*keys, *QUANTITIES, "epsilon", "test_accuracy", "validation_accuracy"}
-        names = table.column_names
+        known, names = set(column_names(name)), table.column_names
         if (
             len(set(names)) < len(names)
-            or not {*keys, *_ALWAYS.get(name, "").split()} <= set(names)
+            or not known - _ADDED_SINCE <= set(names)
             or any(table[column].type != column_type(column) for column in known & set(names))
             or any(table[key].null_count for key in keys)
         ):

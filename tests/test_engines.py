@@ -80,11 +80,13 @@ def classifiers(draw):
 
 def assert_same_runs(ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
+        # An inner product of gradients that cancels is rounded to the size of its factors.
+        products = float(b.measured["grad_norm"].max() ** 2) if "grad_norm" in b.measured else 0
         torch.testing.assert_close(
             {"x": a.next_x, **a.measured},
             {"x": b.next_x, **b.measured},
             rtol=1e-9,
-            atol=1e-12,
+            atol=1e-12 + 1e-14 * products,
             check_device=False,
         )
 

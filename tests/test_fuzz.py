@@ -152,7 +152,7 @@ def test_sound_files_of_odd_arrays(suffix, name, array):
         elif suffix == "h5":
             write_tff(source, {"a": {"pixels": arrays["x"], "label": arrays["y"], name: array}})
         else:
-            real = array.real.astype(float) if array.dtype.char in "gF" else array
+            real = array.real.astype(float) if array.dtype.char in "gFL" else array
             rows = np.resize(real, (4, *real.shape[1:])).tolist()
             write_parquet(source, {k: v.tolist() for k, v in arrays.items()} | {name: rows})
         assert_runs_or_is_refused(folder, on(source))

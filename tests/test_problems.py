@@ -38,9 +38,11 @@ def assert_constants_bound(problem, points, samples):
     noisy = torch.stack([local.gradient(at_points, q) for q in range(len(samples))])
     moved = (points[1:] - points[:-1]).norm(dim=-1)
     change = exact[1:] - exact[:-1]
+    # Between two close points, the gradients' own rounding is a large part of their difference.
+    rounding = 4 * torch.finfo(exact.dtype).eps * exact.norm(dim=-1).max()
     seen = {
-        "L": (change.norm(dim=-1) / moved[:, None]).max(),
-        "L_f": (change.mean(1).norm(dim=-1) / moved).max(),
+        "L": ((change.norm(dim=-1) - rounding) / moved[:, None]).max(),
+        "L_f": ((change.mean(1).norm(dim=-1) - rounding) / moved).max(),
         "G": noisy.norm(dim=-1).max(),
         "sigma_l": (noisy - exact).square().sum(-1).mean(0).max().sqrt(),
         "sigma_g": (exact - exact.mean(1, keepdim=True)).norm(dim=-1).max(),

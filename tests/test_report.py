@@ -65,7 +65,7 @@ def test_each_prefix_of_gradient_descent_has_its_closed_form(tmp_path):
     assert table["repaired"].tolist() == pytest.approx([2, 1, 2 / 3])
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")
 @pytest.mark.parametrize(
     "tables",
     [
@@ -160,3 +160,10 @@ def test_surprises_come_before_the_other_findings(tmp_path):
         r".*It drops Eq\. 27's terms.*vacuous \(1\).*eq27 Verdicts",
         text,
     )
+
+
+def test_a_run_without_one_of_the_later_columns_has_a_report(tmp_path):
+    fedbound.run(digits(rounds=4, noise_multiplier=1), tmp_path)
+    part = tmp_path / "rounds.parquet" / "part-0000000.parquet"
+    pd.read_parquet(part).drop(columns="noiseless_slope").to_parquet(part)
+    assert "What holds the run back" in fedbound.report(tmp_path).read_text(encoding="utf-8")

@@ -183,6 +183,24 @@ def test_a_run_on_files_without_fingerprints_is_not_extended(tmp_path):
         fedbound.run(own_files(tmp_path, rounds=3), out, resume=True)
 
 
+@pytest.mark.parametrize(
+    ("table", "column", "message"),
+    [
+        ("rounds", "clip_bias", "unknown column 'garbled'"),
+        ("rounds", "noise_norm", "lacks rows or columns"),
+        ("clients", "masked_norm", "lacks rows or columns"),
+    ],
+)
+def test_a_part_with_a_garbled_column_name_is_not_extended(tmp_path, table, column, message):
+    fedbound.run(noisy(), tmp_path)
+    part = tmp_path / f"{table}.parquet" / "part-0000000.parquet"
+    pd.read_parquet(part).rename(columns={column: "garbled"}).to_parquet(part)
+    before = contents(tmp_path)
+    with pytest.raises(fedbound.InputError, match=message):
+        fedbound.run(noisy(rounds=6), tmp_path, resume=True)
+    assert contents(tmp_path) == before
+
+
 def test_a_diverged_run_stays_diverged(tmp_path):
     tables = separable([[1e20]], clip_norm=1e30, server_lr=1e30, rounds=9, dtype="float32")
     for _ in range(2):

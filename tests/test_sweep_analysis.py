@@ -66,6 +66,12 @@ def test_clipping_leaves_a_floor_that_is_the_bias(tmp_path):
     assert floor.data["observed"][0] > 1e3 * floor.data["observed"][2]
     assert "At clip_norm = 0.2, clipping leaves" in floor.finding
     assert found["Scaling laws"].finding == ""  # it is no power law
+    assert found["Scaling laws"].table["power law"].iloc[-1] == "no"
+
+
+def test_two_values_cannot_tell_a_power_law(tmp_path):
+    fedbound.sweep(example("scaling", {"σ": {"noise_multiplier": [0.5, 1]}}, rounds=20), tmp_path)
+    assert set(parts(tmp_path)["Scaling laws"].table["power law"]) == {"cannot tell"}
 
 
 def test_an_exponents_interval_covers_it_at_its_stated_rate_with_correlated_points():

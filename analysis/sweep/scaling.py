@@ -61,13 +61,14 @@ class Series(NamedTuple):
         centred = np.log(self.x[positive]) - np.log(self.x[positive]).mean()
         return _jackknife(self.values[measure][positive], centred / (centred @ centred))
 
-    def is_power_law(self, measure: str) -> bool:
-        """Whether the fitted line passes within `_BEND` of every point's interval."""
+    def is_power_law(self, measure: str) -> bool | None:
+        """Whether the fitted line passes within `_BEND` of every point's interval, if known."""
         positive = self.x > 0
-        if positive.sum() < 3:  # a line passes through any two
-            return False
+        slope = self.exponent(measure).value
+        if positive.sum() < 3 or np.isnan(slope):  # a line passes through any two
+            return None
         level, margin = (part[positive] for part in self.level(measure))
-        off = level - self.exponent(measure).value * np.log(self.x[positive])
+        off = level - slope * np.log(self.x[positive])
         return bool((np.abs(off - off.mean()) <= np.nan_to_num(margin) + np.log(_BEND)).all())
 
 

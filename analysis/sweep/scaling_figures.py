@@ -23,6 +23,7 @@ _LINES = {
 }
 _PREDICTIONS = "exact", "repaired", "eq28"
 _BIASING = {"protocol.clip_norm": "clipping", "protocol.sparsity": "the mask"}
+_ANSWERS = {True: "yes", False: "no", None: "cannot tell"}
 
 
 def illustrate_scaling(sweep: SweepFolder) -> list[Illustration]:
@@ -39,7 +40,7 @@ def _fits(found: list[Series]) -> pd.DataFrame:
         value, margin = map(float, one.exponent(f"observed_{span}"))
         fitted = {"observed": value, "margin": margin}
         predicted = {name: float(one.exponent(f"{name}_{span}").value) for name in _PREDICTIONS}
-        straight = not np.isnan(value) and one.is_power_law(f"observed_{span}")
+        straight = one.is_power_law(f"observed_{span}")
         rows.append({"of": span, "axis": one.name, **fitted, "power_law": straight, **predicted})
     return pd.DataFrame(rows)
 
@@ -53,12 +54,12 @@ def _exponents(found: list[Series], draw: str) -> Illustration:
             "observed": [
                 wording.interval(v, m) for v, m in fits[["observed", "margin"]].to_numpy()
             ],
-            "power law": fits["power_law"],
+            "power law": [_ANSWERS[straight] for straight in fits["power_law"]],
             **{_LINES[name][0]: fits[name].round(2) + 0 for name in _PREDICTIONS},
         }
     ).dropna(axis=1, how="all")
     moving = [one.name for one in found if not one.settled]
-    floors = fits[(fits["of"] == "floor") & fits["power_law"] & ~fits["axis"].isin(moving)]
+    floors = fits[(fits["of"] == "floor") & fits["power_law"].eq(True) & ~fits["axis"].isin(moving)]
     laws = ", ".join(f"{shown['observed'][k]} in {axis}" for k, axis in floors["axis"].items())
     caption = (
         "Exponents: the slopes of straight lines on logarithmic axes. The floor is ‖∇f‖² over the "
