@@ -133,6 +133,8 @@ class Shaker:
         if name not in self._radii:
             self._radii[name] = self._radius(name)
         radius = self._radii[name]
+        if name == "clip_fraction":  # it jumps, and part of a jump would not cover it
+            return radius
         first, self._used = self._used % _POOL, self._used + radius.size
         noise = _normal_pool().take(np.arange(first, first + radius.size), mode="wrap")
         return radius * noise.reshape(radius.shape)
