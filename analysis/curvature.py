@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from fedbound.sim.quantities import QUANTITIES, Detail
 from fedbound.theory import Setting
 
-_CAUSES = "noiseless_loss noiseless_slope clip_bias mask_bias blur_bias drift_bias"
+_CAUSES = {name for name, quantity in QUANTITIES.items() if Detail.CAUSES in quantity.detail}
 
 
 class Curvature(NamedTuple):
@@ -18,7 +19,7 @@ class Curvature(NamedTuple):
 
 def has_causes(rounds: pd.DataFrame) -> bool:
     """False for a run that was stored before these were measured."""
-    return set(_CAUSES.split()) <= set(rounds) and bool(rounds["noiseless_loss"].notna().all())
+    return set(rounds) >= _CAUSES and bool(rounds["noiseless_loss"].notna().all())
 
 
 def second_order_costs(rounds: pd.DataFrame, s: Setting) -> tuple[pd.Series, pd.Series]:
