@@ -80,15 +80,13 @@ def classifiers(draw):
 
 def assert_same_runs(ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
-        # An inner product of gradients that cancels is rounded to the size of its factors.
-        products = float(b.measured["grad_norm"].max() ** 2) if "grad_norm" in b.measured else 0
-        torch.testing.assert_close(
-            {"x": a.next_x, **a.measured},
-            {"x": b.next_x, **b.measured},
-            rtol=1e-9,
-            atol=1e-12 + 1e-14 * products,
-            check_device=False,
-        )
+        own, other = ({"x": record.next_x, **record.measured} for record in (a, b))
+        close = {"rtol": 1e-9, "atol": 1e-12, "check_device": False}
+        # A product of two gradients can cancel, and is rounded to the size of its factors.
+        for name in [name for name in other if name.endswith(("_alignment", "_bias", "_sq"))]:
+            atol = 1e-12 + 1e-14 * float(other["grad_norm"].max() ** 2)
+            torch.testing.assert_close(own.pop(name), other.pop(name), **close | {"atol": atol})
+        torch.testing.assert_close(own, other, **close)
 
 
 @settings(max_examples=150)

@@ -65,7 +65,7 @@ def test_each_prefix_of_gradient_descent_has_its_closed_form(tmp_path):
     assert table["repaired"].tolist() == pytest.approx([2, 1, 2 / 3])
 
 
-@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning", "error:::fedbound")
 @pytest.mark.parametrize(
     "tables",
     [

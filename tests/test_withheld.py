@@ -73,8 +73,8 @@ def test_an_instance_that_replay_cannot_take_is_refused(tmp_path, claim_id, tabl
 
 def test_clipping_puts_the_exact_prediction_out_of_scope(tmp_path):
     def verdict(clip_norm):
-        tables = separable([[1], [2]], shape="quadratic", start=[3], rounds=3, local_lr=0.125)
-        tables["protocol"]["clip_norm"] = clip_norm
+        keys = {"start": [3], "rounds": 3, "local_lr": 0.125, "clip_norm": clip_norm}
+        tables = separable([[1], [2]], shape="quadratic", **keys)
         return replayed(tmp_path, "quadratic-fixed-size", tables).verdict
 
     assert (verdict(0.7), verdict(0.8)) == ("out-of-scope", "holds")  # the longest update is 0.75
@@ -89,10 +89,9 @@ def test_a_rate_is_refuted_only_if_its_bracket_vanishes():
 
 
 def test_a_rate_is_not_refuted_by_updates_that_cancel_at_one_step_size_alone():
-    # The first client's two steps add up to 0 at η_l·w = 2, and at no smaller η_l.
-    tables = separable(
-        [[2]], shape="quadratic", start=[1], local_steps=2, clip_norm=9, cohort_size=1
-    )
+    # The updates are 3 and −3 at η_l = 1. At any smaller η_l the model moves, if slowly.
+    keys = {"centers": [[3], [-4]], "start": [0], "local_steps": 2, "clip_norm": 9}
+    tables = separable([[1], [0.5]], shape="quadratic", **keys)
     unconditional = replace(CLAIMS["eq28"], assumes=())
     assert judge_instance(unconditional, parse_config(tables)).verdict == "holds"
 
