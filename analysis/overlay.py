@@ -18,12 +18,11 @@ from fedbound.analysis import predictions
 from fedbound.analysis.split import TERMS
 from fedbound.sim.atomic import write_whole
 from fedbound.sim.config_file import read_config
-from fedbound.sim.event_file import records
+from fedbound.sim.event_file import overlay_file, records
 from fedbound.sim.folder import RunFolder, read_summary
 from fedbound.theory.descent import step_noise
 from fedbound.theory.update_error import update_length
 
-FILE = "events.out.tfevents.predictions"
 _PREFIX = "predictions"
 _MOST_POINTS = 500
 _MOST_ROWS = 1_000_000  # of rounds, so that the end of a run takes a bounded memory
@@ -62,7 +61,7 @@ def write_overlay(folder: Path) -> None:
     s = predictions.proven_setting(run)
     with np.errstate(all="ignore"):
         charts = _exact(run) | _bounds(run, s) | _updates(run, s)
-    write_whole(folder / FILE, records(list(_events(charts))))
+    write_whole(overlay_file(folder), records(list(_events(charts))))
 
 
 def _exact(run: RunFolder) -> Charts:

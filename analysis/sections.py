@@ -18,6 +18,7 @@ from fedbound.checks.run_check import check_run
 from fedbound.checks.sides import CONSTANTS
 from fedbound.checks.stored import stored_evidence, with_estimates
 from fedbound.sim.config import Model
+from fedbound.sim.coverage import coverage, why_void
 from fedbound.sim.folder import RunFolder, read_run
 from fedbound.theory import Setting
 
@@ -33,6 +34,7 @@ class Section:
     verdicts: Verdicts | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # a run's, to set it beside others
     results: dict[str, Any] = field(default_factory=dict)
+    coverage: list[str] = field(default_factory=list)  # what a run's ε covers
 
 
 def search_section(folder: Path, verdicts: Verdicts) -> Section:
@@ -55,6 +57,7 @@ def run_section(folder: Path, verdicts: Verdicts | None) -> Section:
         verdicts,
         _settings(run),
         _results(run, verdicts),
+        coverage(run.config, run.summary),
     )
 
 
@@ -84,7 +87,8 @@ def comparison(runs: dict[str, Section]) -> pd.DataFrame:
 
 def _settings(run: RunFolder) -> dict[str, Any]:
     """The config's keys. An objective's arrays are too long for a table."""
-    config = run.config.model_dump(exclude={"data", "model", "objective", "protocol", "sweep"})
+    inner = "data", "model", "objective", "protocol", "sweep"
+    config = {key: value for key, value in run.config.tables().items() if key not in inner}
     for table in run.config.data, run.config.model:
         config |= table.model_dump(exclude={"source", "kind", "clients"}) if table else {}
     sizes = {"clients": run.summary.clients, "parameters": run.summary.parameters}
@@ -123,9 +127,10 @@ def _outcome(run: RunFolder, rounds: int) -> str:
 def _facts(run: RunFolder, s: Setting, estimated: bool) -> dict[str, str]:
     config, summary = run.config, run.summary
     constants = {name: getattr(s, name) for name in CONSTANTS}
+    notes = [note for note in summary.notes if note != why_void(config, summary)]
     return {
         "Problem": f"{_problem(run)}; N = {s.N} clients, d = {s.d} parameters",
-        **({"Data": " ".join(f"{n.rstrip('.')}." for n in summary.notes)} if summary.notes else {}),
+        **({"Data": " ".join(f"{n.rstrip('.')}." for n in notes)} if notes else {}),
         "Protocol": (
             f"T = {s.T}, P = {s.P} ({s.sampling} sampling), Q = {s.Q}, η_l = {s.eta_l:g}, "
             f"η_g = {s.eta_g:g}, S = {s.S:g}, σ = {s.sigma:g} (added by the {s.noise_at}), "

@@ -78,6 +78,8 @@ def privacy(summary: Summary) -> str:
     text = guarantee(summary.epsilon, summary.delta, summary.adjacency, summary.accountant)
     if summary.target_epsilon is not None:
         text += f", by σ = {summary.noise_multiplier:g} for a target of {summary.target_epsilon:g}"
+    if summary.epsilon is not None and not summary.secret_noise:
+        text += ", as a simulation"
     return text
 
 

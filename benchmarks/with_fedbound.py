@@ -22,7 +22,9 @@ def tables(name: str, changes: dict[str, Any], scratch: Path) -> dict[str, Any]:
     protocol = {"sampling": "fixed", "noise_at": "server", "local_lr": LOCAL_LR}
     protocol |= {"clip_norm": CLIP_NORM, "noise_multiplier": NOISE_MULTIPLIER}
     config = {"measure_every": 0, "replicates": changes.pop("replicates", 1)}
-    config |= {key: changes.pop(key) for key in ("engine", "block_megabytes") if key in changes}
+    config |= {
+        key: changes.pop(key) for key in ("engine", "block_megabytes", "seed") if key in changes
+    }
     if name == "W0":
         config["objective"] = {"shape": "quadratic", "dimension": 16, "clients": 64}
         return config | {"protocol": protocol | {"cohort_size": 16, "local_steps": 5} | changes}

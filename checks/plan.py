@@ -3,6 +3,7 @@
 from fedbound.checks.accounted import accounted, calibrated
 from fedbound.sim.config import Config
 from fedbound.sim.problem import Problem
+from fedbound.sim.secret import Secret
 from fedbound.sim.simulation import prepare
 
 
@@ -12,10 +13,10 @@ class Plan:
     The accountant takes it, and N, from the very object that runs, so they cannot disagree.
     """
 
-    def __init__(self, config: Config, problem: Problem):
+    def __init__(self, config: Config, problem: Problem, secret: Secret | None = None):
         config.protocol.require_clients(problem.clients, "protocol.")
         self.target_epsilon = config.protocol.target_epsilon
         self.config = calibrated(config, problem.clients)
-        self.run = prepare(self.config, problem)
+        self.run = prepare(self.config, problem, secret)
         protocol, clients = self.run.protocol, self.run.problem.clients
         self.guarantee = accounted(protocol, clients).spend(protocol.rounds, protocol.delta)

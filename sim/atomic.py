@@ -7,11 +7,14 @@ from pathlib import Path
 DRAFTS = ".*.draft"  # Parquet readers skip names that start with a dot
 
 
-def write_whole(path: Path, content: bytes, keep_old_as: Path | None = None) -> None:
+def write_whole(
+    path: Path, content: bytes, keep_old_as: Path | None = None, mode: int = 0o666
+) -> None:
     """Replace the file in one step. When this returns, it is on the disk."""
     draft = draft_of(path)
     try:
         draft.unlink(missing_ok=True)
+        draft.touch(mode)
         append(draft, content)
         if keep_old_as is not None and path.exists():
             path.replace(keep_old_as)

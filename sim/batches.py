@@ -59,12 +59,25 @@ def _pieces(problem: "Classifier", clients: Indices) -> Iterator[_Piece]:
     A client is padded to less than twice its size, with its own rows at weight 0.
     """
     counts, device = problem.counts[clients], problem.labels.device
-    classes = np.frexp(counts - 1)[1]
-    for size_class in np.unique(classes):
-        alike = np.flatnonzero(classes == size_class)
-        for some, span in blocks(len(alike), counts[alike].max(), problem.rows_at_once):
+    widths = _by_the_largest(counts) if problem.keys is None else _by_own_size(counts)
+    for width in np.unique(widths).tolist():
+        alike = np.flatnonzero(widths == width)
+        for some, span in blocks(len(alike), width, problem.rows_at_once):
             members = alike[some]
             slots, own = np.arange(span.start, span.stop), counts[members, None]
             rows = problem.first_rows[clients[members], None] + slots % own
             weights = upload((slots < own) / own, device).to(problem.features.dtype)
             yield _Piece(upload(members, device), upload(rows, device), weights)
+
+
+def _by_own_size(counts: Indices) -> Indices:
+    """The next of 1, 2, 3, 4, 6, 8, 12…, so that no user decides how another is padded."""
+    power = 2 ** np.frexp(counts - 1)[1].astype(np.int64)
+    return np.where(4 * counts <= 3 * power, 3 * power // 4, power)
+
+
+def _by_the_largest(counts: Indices) -> Indices:
+    """The most rows of any client with the same next power of two."""
+    classes, largest = np.frexp(counts - 1)[1], np.zeros(64, np.int64)
+    np.maximum.at(largest, classes, counts)
+    return largest[classes]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from torch.utils.tensorboard.summary import hparams
 
 from fedbound.sim.config import Config, Model
@@ -41,7 +41,9 @@ def opening_events(config: Config, problem: Problem, time: float) -> list[Event]
     metrics = {_ROUND_SCALARS[name]: 0.0 for name in _METRICS}
     summaries = hparams(_hyperparameters(config, problem), metrics)
     version = Event(wall_time=time, file_version="brain.Event:2")
-    return [version, *(Event(wall_time=time, summary=summary) for summary in summaries)]
+    # A TensorBoard that has read the events before a resume drops them when it sees a start.
+    start = Event(wall_time=time, session_log=SessionLog(status=SessionLog.START))
+    return [version, start, *(Event(wall_time=time, summary=summary) for summary in summaries)]
 
 
 def round_events(rounds: pa.Table, clients: pa.Table, times: Mapping[int, float]) -> list[Event]:
@@ -120,5 +122,5 @@ def _hyperparameters(config: Config, problem: Problem) -> dict[str, Any]:
         "clients": problem.clients,
         "parameters": len(problem.start),
         "replicates": config.replicates,
-        "seed": str(config.seed),
+        "seed": "none" if config.secret else str(config.seed),
     }

@@ -45,6 +45,7 @@ class Classifier(Problem):
         self._row_weights = torch.from_numpy(shares).to(device)
         self.clients = len(data.counts)
         self.names = Names(data.class_names, data.feature_names, data.client_names)
+        self.named_clients, self.keys, self.inferred = data.named_clients, data.keys, data.inferred
         self.sample_width = batch_size or 0
 
     @abstractmethod

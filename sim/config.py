@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedbound.sim.data_config import Data
+from fedbound.sim.data_config import DIGITS, Data
 from fedbound.sim.errors import InputError
 from fedbound.sim.section import AnyCase, Count, Number, Numeric, Section
 
@@ -193,7 +193,11 @@ class Config(Section):
         default=CONFIG_FORMAT, ge=1, description="the version of this file format"
     )
     seed: Count = Field(
-        default=0, ge=0, lt=2**63, description="fixes the split, the start and every draw"
+        default=0,
+        ge=0,
+        lt=2**63,
+        description="fixes the split, the start and every draw. On your own data, leave it out for "
+        "[secret noise](privacy.md#secret-noise)",
     )
     replicates: Count = Field(
         default=1,
@@ -249,12 +253,30 @@ class Config(Section):
         assert self.data.clients is not None
         return self.data.clients
 
+    @property
+    def on_own_data(self) -> bool:
+        return self.data is not None and self.data.source != DIGITS
+
+    @property
+    def secret(self) -> bool:
+        """Whether noise and cohorts come from a secret key. The other draws still use `seed`."""
+        return self.on_own_data and "seed" not in self.model_fields_set
+
+    def seeded(self) -> Self:
+        """The same, with its seed stated, and so repeatable."""
+        return self.model_copy(update={"seed": self.seed})
+
+    def tables(self) -> dict[str, Any]:
+        """Every key with its value. A seed that was left out stays out."""
+        return self.model_dump() | ({"seed": None} if self.secret else {})
+
     @model_validator(mode="before")
     @classmethod
     def _known_format(cls, table: Any) -> Any:
-        version = table.get("format") if isinstance(table, dict) else None
-        _require_known(version)
-        return table
+        if not isinstance(table, dict):
+            return table
+        _require_known(table.get("format"))
+        return {key: value for key, value in table.items() if key != "seed" or value is not None}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

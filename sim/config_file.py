@@ -81,7 +81,9 @@ def parse_section(schema: type[_Section], table: Mapping[str, Any], prefix: str 
 
 def config_text(config: Config) -> str:
     """The config as TOML, with every default written out."""
-    return tomli_w.dumps(config.model_dump(exclude_none=True))
+    return tomli_w.dumps(
+        config.model_dump(exclude_none=True, exclude={"seed"} if config.secret else None)
+    )
 
 
 def compact_toml(table: Mapping[str, Any]) -> str:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbound.sim.by_name import Keys
 from fedbound.sim.data_config import DIGITS, TABLE_KEYS, Data
-from fedbound.sim.draws import Purpose, generator
 from fedbound.sim.errors import InputError
 from fedbound.sim.sources import limits
-from fedbound.sim.sources.dealing import deal, dirichlet_owners, spare_rows
+from fedbound.sim.sources.dealing import deal, dirichlet_owners
+from fedbound.sim.sources.names import as_declared
 from fedbound.sim.sources.source import Coded, Integers, Source, listed, within_memory
+from fedbound.sim.sources.users import with_one_id_each
 
 __all__ = ["Federation", "dirichlet_owners", "federation_from_memory", "load_federation"]
 
@@ -32,6 +34,9 @@ class Federation:
     client_names: list[str] = field(default_factory=list)
     feature_names: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # all that was left out, converted or assumed
+    named_clients: bool = False  # or else they were dealt
+    keys: Keys | None = None  # of the clients' own draws; None if they share their streams
+    inferred: list[str] = field(default_factory=list)  # what all users' rows settled together
 
     def describe(self) -> list[str]:
         """What was read, as lines to print before training."""
@@ -52,7 +57,11 @@ class Federation:
         ]
 
 
-def load_federation(spec: Data, seed: int) -> Federation:
+def load_federation(spec: Data, seed: int, pooled: bool = False) -> Federation:
+    """`pooled` is for runs that the first release began, whose ε does not hold.
+
+    It takes ids as they are spelt, and draws for all users from shared streams.
+    """
     notes: list[str] = []
     # The imports below take a second that objectives do not need.
     if spec.source == DIGITS:
@@ -61,11 +70,11 @@ def load_federation(spec: Data, seed: int) -> Federation:
         pixels, labels = load_digits(return_X_y=True)
         source = Source(pixels / 16, Coded([str(digit) for digit in range(10)], labels))
         # Stored runs depend on each client's rows staying in the order that they were drawn.
-        return _federation(source, spec, seed, notes, file_order=False)
+        return _federation(source, spec, seed, pooled, notes, file_order=False)
     from fedbound.sim.sources.reader import read_path
 
     with within_memory(spec.source):
-        return _federation(read_path(spec, notes), spec, seed, notes)
+        return _federation(read_path(spec, notes), spec, seed, pooled, notes)
 
 
 def federation_from_memory(spec: Data, seed: int, given: Any) -> Federation:
@@ -74,36 +83,25 @@ def federation_from_memory(spec: Data, seed: int, given: Any) -> Federation:
 
     notes: list[str] = []
     with within_memory(spec.source):
-        return _federation(read_memory(spec, given, notes), spec, seed, notes)
+        return _federation(read_memory(spec, given, notes), spec, seed, False, notes)
 
 
 def _federation(
-    source: Source, spec: Data, seed: int, notes: list[str], file_order: bool = True
+    source: Source, spec: Data, seed: int, pooled: bool, notes: list[str], file_order: bool = True
 ) -> Federation:
-    names, labels = source.labels
-    limits.at_most(limits.CLASSES, len(names), "classes", spec.source)
-    if len(names) < 2:
-        raise InputError(
-            f"{spec.source}: every row has the label {listed(names)}. Give two classes or more, "
-            "and check data.label_column if this is a table."
-        )
+    names, labels = _classes(source.labels, spec)
     if names != [str(k) for k in range(len(names))]:
         notes.append(f"Numbered the classes from 0, in the order {listed(names)}.")
     if spec.client_column == "" and source.clients is not None:
         notes.append("Ignored the source's own clients, since data.client_column is empty.")
         source = replace(source, clients=None)
+    if source.clients is not None and not (pooled or spec.exact_ids):
+        source = with_one_id_each(source, spec.source, notes)
     if not source.is_table and (keys := [f"data.{k}" for k in TABLE_KEYS if getattr(spec, k)]):
         notes.append(f"Ignored {', '.join(keys)}, since the source is not a table.")
-    rng = generator(seed if spec.split_seed is None else spec.split_seed, 0, Purpose.PROBLEM)
-    train, owners, test, clients = deal(source, spec, rng, notes)
-    validation = None
-    if spec.validation_fraction:
-        held = spare_rows(owners, math.ceil(spec.validation_fraction * len(train)), rng)
-        if not len(held):
-            raise InputError("no client has a row to spare; set data.validation_fraction = 0.")
-        notes.append(f"Held out {len(held):,} of the {len(train):,} training rows, for validation.")
-        validation = _numbers(source.features, train[held], notes), labels[train[held]]
-        train, owners = np.delete(train, held), np.delete(owners, held)
+    dealt = deal(source, spec, seed if spec.split_seed is None else spec.split_seed, pooled, notes)
+    train, owners, test, held = dealt.train, dealt.owners, dealt.test, dealt.validation
+    validation = None if held is None else (_numbers(source.features, held, notes), labels[held])
     train = train[np.lexsort((train, owners)) if file_order else np.argsort(owners, kind="stable")]
     if unseen := [names[k] for k in np.setdiff1d(labels[test], labels[train])]:
         notes.append(f"Only test rows have the classes {listed(unseen)}.")
@@ -116,10 +114,30 @@ def _federation(
         classes=len(names),
         validation=validation,
         class_names=names,
-        client_names=clients,
+        client_names=dealt.client_names,
         feature_names=source.feature_names,
         notes=list(dict.fromkeys(notes)),  # shards repeat each other's
+        named_clients=source.clients is not None,
+        keys=dealt.keys,
+        inferred=["the classes (data.classes)"] * (not spec.classes) + source.inferred,
     )
+
+
+def _classes(found: Coded, spec: Data) -> Coded:
+    if spec.classes:
+        found, others = as_declared(found, spec.classes, "classes")
+        if others:
+            raise InputError(
+                f"{spec.source}: the labels {listed(others)} are not in data.classes. Add them, or "
+                "correct those rows."
+            )
+    limits.at_most(limits.CLASSES, len(found.names), "classes", spec.source)
+    if len(found.names) < 2:
+        raise InputError(
+            f"{spec.source}: every row has the label {listed(found.names)}. Give two classes or "
+            "more, and check data.label_column if this is a table."
+        )
+    return found
 
 
 def _numbers(features: NDArray[Any], rows: Integers, notes: list[str]) -> NDArray[np.floating]:

@@ -1,8 +1,8 @@
 """The [data] table of a config. Its descriptions are the reference in docs/configuration.md."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedbound.sim.section import AnyCase, Count, Number, Section
 
@@ -13,8 +13,23 @@ TABLE_KEYS = (
     "feature_columns",
     "ignore_columns",
     "category_columns",
+    "categories",
     "decimal",
+    "image_channels",
 )
+
+
+def _as_texts(values: Any) -> Any:
+    """Numbers and truth values name classes too, and may come as a range or an array."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple | range):
+        return values
+    if len(values) > 10**5:
+        raise ValueError("should have at most 100,000 values")
+    return [str(value) if isinstance(value, int | float) else value for value in values]
+
+
+Declared = Annotated[list[str], Field(min_length=1), BeforeValidator(_as_texts)]
 
 
 class Data(Section):
@@ -58,6 +73,13 @@ class Data(Section):
         default=None,
         description='the column that names each row\'s client; `""` deals the rows anew',
     )
+    exact_ids: bool = Field(
+        default=False,
+        description="take client ids as they are spelt, so that `1` and `1.0` are two users",
+    )
+    classes: Declared | None = Field(
+        default=None, description="the labels, in the order of the outputs; default those found"
+    )
     label_column: str | None = Field(
         default=None, description="the column of a table that holds each row's class"
     )
@@ -70,8 +92,14 @@ class Data(Section):
     category_columns: list[str] | None = Field(
         default=None, description="columns whose values are names, though they look like numbers"
     )
+    categories: dict[str, Declared] | None = Field(
+        default=None, description="by column, the values that get a feature; default those found"
+    )
     decimal: Literal[".", ","] | None = Field(
         default=None, description="the decimal mark, `.` or `,`, for a table that leaves it unclear"
+    )
+    image_channels: Count | None = Field(
+        default=None, description="1 or 3, for encoded images; default 3 if any is in colour"
     )
 
     @field_validator("source")
@@ -83,4 +111,8 @@ class Data(Section):
     def _consistent(self) -> Self:
         if self.source == DIGITS and self.clients is None:
             raise ValueError("clients is missing, and the digits do not name theirs; add it")
+        if self.image_channels not in (None, 1, 3):
+            raise ValueError("image_channels should be 1 for grey or 3 for colour")
+        if self.classes is not None and len(self.classes) < 2:
+            raise ValueError("classes has one label; list two or more")
         return self

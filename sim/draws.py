@@ -1,4 +1,7 @@
-"""All randomness, derived from (seed, round, purpose) and never from global state."""
+"""All randomness, derived from (seed, round, purpose) and never from global state.
+
+With a secret, that takes the seed's place for the noise and the cohorts.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,10 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedbound.sim import by_name
 from fedbound.sim.blocks import Block
 from fedbound.sim.config import Protocol
 from fedbound.sim.devices import seeded, upload
 from fedbound.sim.problem import Indices, Problem, Uniforms
+from fedbound.sim.secret import Secret
 
 _FEW_CLIENTS = 2048
 _MOST_LOTS = 2**25
@@ -31,11 +36,18 @@ class Purpose(IntEnum):
     NOISE = 5
     POPULATION = 6
     SECOND_PASS = 7
+    TEST_ROWS = 8
+    VALIDATION_ROWS = 9
 
 
 def generator(seed: int, round_: int, purpose: Purpose) -> np.random.Generator:
     # Not torch's CPU generator: it keeps 32 bits of a seed, so long runs would reuse their noise.
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(round_, int(purpose))))
+
+
+def stream(seed: int, *place: int) -> int:
+    """64 bits for this use of the seed."""
+    return int(np.random.SeedSequence(seed, spawn_key=place).generate_state(1, np.uint64)[0])
 
 
 class Cohort(NamedTuple):
@@ -50,6 +62,7 @@ class Draws(ABC):
     """The random inputs of every round, for R replicates."""
 
     replicates: int
+    secret: Secret | None = None
 
     def __init__(self, problem: Problem, protocol: Protocol, seed: int):
         self.problem, self.protocol, self.seed = problem, protocol, seed
@@ -62,16 +75,29 @@ class Draws(ABC):
     def noise(self, t: int, slots: int) -> Callable[[Block], Tensor]:
         """Standard normal numbers [R, slots, d], to be taken block by block, in order."""
 
-    def for_problem(self, t: int, purpose: Purpose, block: Block) -> AbstractContextManager[None]:
+    def for_problem(
+        self, t: int, purpose: Purpose, block: Block, clients: Indices
+    ) -> AbstractContextManager[None]:
         """Within this, what the problem draws by itself is fixed by the seed too."""
         if not self.problem.draws_its_own:
             return nullcontext()
-        key = t, int(purpose), block.rows.start, block.columns.start
-        stream = np.random.SeedSequence(self.seed, spawn_key=key)
-        return seeded(int(stream.generate_state(1, np.uint64)[0]), self.device)
+        keys = self.problem.keys
+        who = block.columns.start if keys is None else keys[clients].item()
+        return seeded(stream(self.seed, t, purpose, block.rows.start, who), self.device)
+
+    def _generator(self, t: int, purpose: Purpose) -> np.random.Generator:
+        """For the draws that the guarantee needs to be unknown."""
+        if self.secret is not None:
+            return self.secret.generator(t, purpose)
+        return generator(self.seed, t, purpose)
 
     def _normal(self, t: int) -> Callable[[tuple[int, int]], Tensor]:
-        rng, start = generator(self.seed, t, Purpose.NOISE), self.problem.start
+        rng, start = self._generator(t, Purpose.NOISE), self.problem.start
+        if self.secret is not None:
+            # On the host, as a GPU's generator keeps 64 bits; and in float64, for the far tails.
+            return lambda shape: upload(rng.standard_normal((*shape, len(start))), self.device).to(
+                start.dtype
+            )
         if self.device.type == "cuda":
             source = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
             return lambda shape: start.new_empty((*shape, len(start))).normal_(generator=source)
@@ -82,29 +108,47 @@ class Draws(ABC):
 class RandomDraws(Draws):
     """Independent replicates. Cohorts are drawn on the host, which so knows their width."""
 
-    def __init__(self, problem: Problem, protocol: Protocol, seed: int, replicates: int):
+    def __init__(
+        self,
+        problem: Problem,
+        protocol: Protocol,
+        seed: int,
+        replicates: int,
+        secret: Secret | None = None,
+    ):
         super().__init__(problem, protocol, seed)
-        self.replicates = replicates
+        self.replicates, self.secret = replicates, secret
 
     def cohort(self, t: int) -> Cohort:
-        rng = generator(self.seed, t, Purpose.COHORT)
+        rng = self._generator(t, Purpose.COHORT)
         few = self.problem.clients <= min(_FEW_CLIENTS, _MOST_LOTS // self.replicates)
         sample = self._by_lot if few else self._by_size
         clients, sizes = sample(rng)
         present = np.arange(clients.shape[1]) < sizes[:, None]
-        return Cohort(clients, present, self.samples(t, Purpose.BATCHES)(clients.shape))
+        if self.secret is not None:  # members in order, so that equal cohorts round alike
+            clients = np.sort(clients + self.problem.clients * ~present) % self.problem.clients
+        return Cohort(clients, present, self.samples(t, Purpose.BATCHES)(0, clients))
 
     def noise(self, t: int, slots: int) -> Callable[[Block], Tensor]:
         normal = self._normal(t)
         return lambda block: normal(block.shape)
 
-    def samples(self, t: int, purpose: Purpose) -> Callable[[tuple[int, ...]], Uniforms | None]:
-        """Samples for one block of clients after another, given its shape."""
+    def samples(self, t: int, purpose: Purpose) -> Callable[[int, Indices], Uniforms | None]:
+        """Samples for one block after another, given its first replicate and its clients."""
         if not self.problem.sample_width:
-            return lambda _: None
-        per_client = (self.protocol.gradients_per_client, self.problem.sample_width)
-        rng = generator(self.seed, t, purpose)
-        return lambda shape: rng.random((*shape, *per_client))
+            return lambda *_: None
+        each = self.protocol.gradients_per_client, self.problem.sample_width
+        if (keys := self.problem.keys) is None:
+            rng = generator(self.seed, t, purpose)
+            return lambda _, clients: rng.random((*clients.shape, *each))
+        places, use = np.arange(each[0] * each[1]).reshape(each), stream(self.seed, t, purpose)
+
+        def own(first: int, clients: Indices) -> Uniforms:
+            replicates = first + np.arange(len(clients))[:, None]
+            streams = by_name.derived(by_name.derived(keys[clients], use), replicates)
+            return by_name.uniforms(streams[..., None, None], places)
+
+        return own
 
     def _by_lot(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """Every client draws a lot, for all replicates at once."""

@@ -19,27 +19,43 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import CRC_TABLE
 
 from fedbound.sim.atomic import append, draft_of, put_in_place
 
+_STEM, _RESUMED = "events.out.tfevents", "resumed"
 _CRC_TABLE = np.array(CRC_TABLE, dtype=np.uint32)
 
 
 def event_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("events.out.tfevents.[0-9]*"))
+    """The run's own, without the predictions. The last is the one in use."""
+    return sorted(folder.glob(f"{_STEM}.*[0-9]"))
+
+
+def overlay_file(folder: Path) -> Path:
+    """Where the predictions go: after the run's own events."""
+    resumed = [path.name for path in event_files(folder) if _RESUMED in path.name]
+    return folder / f"{max(resumed, default=_STEM)}.predictions"
 
 
 def replace_events(folder: Path, batches: Iterable[Sequence[Event]]) -> Path:
-    """Make these the run's only events. At no moment are both they and the old ones in a log."""
-    path = folder / f"events.out.tfevents.{int(time.time()):010}.{os.getpid()}"
-    draft, (old, *others) = draft_of(path), event_files(folder) or [path]
+    """Make these the run's only events. At no moment are both they and the old ones in a log.
+
+    A running TensorBoard reads files in the order of their names, never goes back, and stops for
+    good at one that has gone. So the new name sorts last, and the old files stay, emptied.
+    """
+    earlier = sorted(folder.glob(f"{_STEM}.*"))
+    stamp = f"{_RESUMED}.{time.time_ns()}" if earlier else f"{int(time.time()):010}"
+    path = folder / f"{_STEM}.{stamp}.{os.getpid()}"
+    draft, last = draft_of(path), max(event_files(folder), default=path)
     try:
         draft.unlink(missing_ok=True)
         for events in batches:
             append_events(draft, events)
-        for other in others:
-            other.unlink()
-        put_in_place(draft, old)
+        for other in set(earlier) - {last}:
+            os.truncate(other, 0)
+        put_in_place(draft, last)
     finally:
         draft.unlink(missing_ok=True)
-    return old.replace(path)  # a running TensorBoard would not read a name that it knows again
+    last.replace(path)
+    last.touch()
+    return path
 
 
 def append_events(path: Path, events: Sequence[Event]) -> None:

@@ -31,7 +31,7 @@ class Summary(BaseModel):
     device: str
     gpu: str | None = None  # its model, on which the draws depend
     since_round: int = 0  # the first that ran on this device with these versions
-    fingerprints: dict[str, str] | None = None  # of the data, and of a user's model
+    fingerprints: dict[str, str] | None = None  # of the data, a user's model, and the key
     settings: dict[str, str] = {}  # what config.toml must still say
     clients: int = Field(ge=1, lt=2**63)
     parameters: int = Field(ge=1, lt=2**63)
@@ -44,6 +44,12 @@ class Summary(BaseModel):
     adjacency: str
     noise_multiplier: float | None = None
     target_epsilon: float | None = None
+    # Whether users' draws came from shared streams. The first release's did, and it says nothing.
+    pooled: bool = True
+    named_clients: bool | None = None  # whether the clients are the data's own users
+    secret_noise: bool = False
+    taken_as_public: list[str] = []  # what all users' rows settled together, besides N
+    coverage: list[str] = []  # what ε covers, in words
     # Written ahead, so that no file holds a round that these two do not cover.
     rounds_done: int = Field(default=0, ge=0)
     epsilon: float | None = Field(default=None, ge=0)

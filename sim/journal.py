@@ -20,11 +20,13 @@ from fedbound.sim import board, checkpoint, rewind
 from fedbound.sim.atomic import write_whole
 from fedbound.sim.config import Config
 from fedbound.sim.config_file import config_text
+from fedbound.sim.coverage import coverage, why_void
 from fedbound.sim.event_file import append_events, replace_events, wall_times
 from fedbound.sim.fingerprint import fingerprints
 from fedbound.sim.folder import RUN_FORMAT, StoredNames, Summary
 from fedbound.sim.problem import Problem
 from fedbound.sim.resume import Earlier, environment
+from fedbound.sim.secret import KEY_FILE, Secret, write_secret
 from fedbound.sim.settings import recorded
 from fedbound.sim.simulation import State, smallest_kept_share
 from fedbound.sim.stored_json import write_json
@@ -33,7 +35,7 @@ from fedbound.sim.tables import Columns, Rows, Tables
 from fedbound.sim.wholeness import ACCURACIES
 
 # What describes a run as it was, and so is wrong once it goes on.
-_DERIVED = "verdicts.json", "report.html", "events.out.tfevents.predictions", "final.parquet"
+_DERIVED = "verdicts.json", "report.html", "final.parquet"
 
 
 class Accounting(NamedTuple):
@@ -55,15 +57,18 @@ class Journal:
         problem: Problem,
         accounting: Accounting,
         earlier: Earlier | None,
+        secret: Secret | None,
     ):
         self._folder, self._config, self._problem = folder, config, problem
         self._epsilons = accounting.epsilons
         self._times: dict[int, float] = {}  # of the rounds that are added but not stored
-        self._summary = _summary(config, problem, accounting, earlier)
+        self._summary = _summary(config, problem, accounting, earlier, secret)
         self._saved = earlier.state.rounds_done if earlier else 0
         rewind.require_kept(folder, config, self._saved)
         self._account(earlier.summary.rounds_done if earlier else 0)
         self._remove(*_DERIVED)
+        if secret is not None:  # before the config, without which the run starts anew
+            write_secret(folder, secret)
         write_whole(folder / "config.toml", config_text(config).encode())
         if problem.names.classes:
             write_json(folder / "names.json", StoredNames(**problem.names._asdict()))
@@ -137,12 +142,17 @@ class Journal:
 
 
 def _summary(
-    config: Config, problem: Problem, accounting: Accounting, earlier: Earlier | None
+    config: Config,
+    problem: Problem,
+    accounting: Accounting,
+    earlier: Earlier | None,
+    secret: Secret | None,
 ) -> Summary:
     summary = Summary(
         status="unfinished",
         **environment(problem),
-        fingerprints=fingerprints(config, problem),
+        fingerprints=fingerprints(config, problem)
+        | ({KEY_FILE: secret.fingerprint} if secret else {}),
         settings=recorded(config),
         clients=problem.clients,
         parameters=len(problem.start),
@@ -155,7 +165,12 @@ def _summary(
         adjacency=accounting.adjacency,
         noise_multiplier=config.protocol.sigma,
         target_epsilon=accounting.target_epsilon,
+        pooled=problem.pooled,
+        named_clients=problem.named_clients,
+        secret_noise=secret is not None,
+        taken_as_public=list(problem.inferred),
     )
+    summary.coverage = coverage(config, summary)
     if earlier is not None and earlier.summary.rounds_done:
         old = earlier.summary
         summary.notes, summary.since_round = list(old.notes or problem.notes), old.since_round
@@ -164,6 +179,8 @@ def _summary(
             versions = ", ".join(map(" ".join, old.versions.items()))
             where = f"on {old.gpu or old.device}, with {versions}"
             summary.notes.append(f"Before round {old.rounds_done} it ran {where}.")
+    if (void := why_void(config, summary)) and void not in summary.notes:
+        summary.notes.append(void)
     return summary
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from fedbound.sim.classifier import Classifier, losses
 from fedbound.sim.data import Federation
@@ -46,7 +47,7 @@ class Network(Classifier):
         # On a CPU, vmap's grouped convolutions are slower than plain ones.
         convolves = any(isinstance(m, nn.modules.conv._ConvNd) for m in module.modules())
         slow = convolves and device.type == "cpu" and not self.by_hand
-        self.prefers_loop = self.unbatchable is not None or slow
+        self.prefers_loop = self.unbatchable is not None or slow or self.one_at_a_time
 
     def logits(self, tensors: list[Tensor], features: Tensor) -> Tensor:
         parameters = dict(zip(self.tensors, tensors, strict=True))
@@ -101,7 +102,14 @@ class Network(Classifier):
             return "it draws from NumPy's or Python's generator"
         point = start + torch.randn_like(start) * (start.abs().mean() + 1e-3) / 4
         labels, weights = rows.new_zeros(len(rows), dtype=torch.int64), rows.new_ones(len(rows))
-        twice = [v.expand(2, *v.shape) for v in (rows, labels, weights)]
+        batch = rows, labels, weights
+        if self.keys is not None and not self.sample_width:  # as a full batch is padded
+            batch = (
+                torch.cat([rows, rows[:1]]),
+                torch.cat([labels, labels[:1]]),
+                pad(weights, (0, 1)),
+            )
+        twice = [v.expand(2, *v.shape) for v in batch]
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "There is a performance drop")
@@ -112,7 +120,7 @@ class Network(Classifier):
                         point, rows, training, lambda z: losses(z, labels).sum()
                     )
                     if not (training and self.draws_its_own) and not close(batched[0], plain):
-                        return "vmap gives it other gradients"
+                        return "vmap or padding gives it other gradients"
         except Exception as error:
             cause = error.__cause__ if isinstance(error, InputError) else error
             return first_sentence(cause if isinstance(cause, Exception) else error)

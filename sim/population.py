@@ -44,7 +44,7 @@ class Population:
                 "gradients": path.gradients.sum(2).sum(1, dtype=torch.float64),
             }
         if self._with_path:
-            with self._run.draws.for_problem(0, Purpose.DIRECTION, block):
+            with self._run.draws.for_problem(0, Purpose.DIRECTION, block, clients):
                 own, more = _along_path(self._run, self._x[block.rows], clients, path)
             each["own_alignment"] = own
             sums |= more
@@ -104,15 +104,13 @@ def _everyone(
     draw = run.draws.samples(t, purpose)
     for block in blocks(len(x), run.problem.clients, run.clients_at_once):
         first, stop = block.columns.start, block.columns.stop
-        clients, samples = (
-            np.tile(np.arange(first, stop), (block.shape[0], 1)),
-            draw(block.shape),
-        )
+        clients = np.tile(np.arange(first, stop), (block.shape[0], 1))
+        samples = draw(block.rows.start, clients)
         if cohort is not None and cohort.samples is not None and samples is not None:
             members = cohort.clients[block.rows]
             rows, slots = np.nonzero((members >= first) & (members < stop))
             samples[rows, members[rows, slots] - first] = cohort.samples[block.rows][rows, slots]
-        with run.draws.for_problem(t, purpose, block):
+        with run.draws.for_problem(t, purpose, block, clients):
             updates = run.updates(x[block.rows], clients, samples, cohort is not None)
         yield block, clients, updates
 

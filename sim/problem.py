@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedbound.sim.by_name import Keys
 from fedbound.sim.mechanism import quick_norm
 
 Indices = NDArray[np.int64]
@@ -90,10 +91,19 @@ class Problem(ABC):
     notes: Sequence[str] = ()  # what a user should know of it before a run
 
     names = Names([], [], [])
+    named_clients = False  # whether they are the data's own users
+    keys: Keys | None = None  # of the clients' own draws; None if they share their streams
+    pooled = False  # whether it follows the first release's rules, to go on with a run of it
+    inferred: Sequence[str] = ()  # what all users' rows settled together
 
     @property
     def stochastic(self) -> bool:
         return bool(self.sample_width) or self.draws_its_own
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether each client trains alone, so that torch's generator can be seeded by its name."""
+        return self.draws_its_own and self.keys is not None
 
     @property
     def sizes(self) -> list[int]:

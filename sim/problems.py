@@ -30,23 +30,26 @@ def build_problem(
     rows: Any = None,
     module: nn.Module | None = None,
     device: torch.device | None = None,
+    pooled: bool = False,
 ) -> Problem:
     """`rows` and `module` are what a source or a model in memory stands for."""
     device = device or find_device(config.device)
     dtype = getattr(torch, config.dtype)
+    problem: Problem
     if config.objective is not None:
-        return Separable(config.objective, config.seed, dtype, device)
+        problem = Separable(config.objective, config.seed, dtype, device)
+        problem.pooled = pooled
+        return problem
     assert config.data is not None
     model = config.model or Model()
     for name, given in (config.data.source, rows), (model.kind, module):
         if in_memory(name) and given is None:
             raise InputError(f"{name} was given to fedbound.train, and is not stored; name a file.")
     if rows is None:
-        data = load_federation(config.data, config.seed)
+        data = load_federation(config.data, config.seed, pooled)
     else:
         data = federation_from_memory(config.data, config.seed, rows)
     notes: list[str] = []
-    problem: Problem
     if model.kind in ("logistic", "mlp"):
         problem = _dense(config, model, data, dtype, device)
     else:
@@ -64,7 +67,7 @@ def build_problem(
                 f"It cannot be batched ({problem.unbatchable}), so it runs on the loop engine."
             )
     size = f"Model: {model.kind}, with {len(problem.start):,} parameters to train"
-    problem.notes = [*data.describe(), size, *notes]
+    problem.notes, problem.pooled = [*data.describe(), size, *notes], pooled
     return problem
 
 

@@ -86,7 +86,7 @@ class Federated:
     ) -> Round:
         def train(block: Block) -> Updates:
             samples = None if cohort.samples is None else cohort.samples[block]
-            with self.draws.for_problem(t, Purpose.BATCHES, block):
+            with self.draws.for_problem(t, Purpose.BATCHES, block, cohort.clients[block]):
                 return self.updates(x[block.rows], cohort.clients[block], samples, keep_path)
 
         protocol, slots = self.protocol, cohort.clients.shape[1]

@@ -55,7 +55,7 @@ def record_run(
         keep_freed_memory()
     autograd = problem.uses_autograd or run.engine is train_loop
     with _writing(folder):
-        journal = Journal(folder, config, problem, accounting, earlier)
+        journal = Journal(folder, config, problem, accounting, earlier, run.draws.secret)
     start = earlier.state if earlier else State(0, run.start())
     recorder, detail_at = _Recorder(config, run, folder, journal, start), scheduled_detail(config)
     measured: Measured = {}

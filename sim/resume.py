@@ -19,11 +19,13 @@ from fedbound.sim.fingerprint import fingerprints
 from fedbound.sim.folder import RUN_FORMAT, Summary, part_path, read_summary
 from fedbound.sim.problem import Problem
 from fedbound.sim.quantities import Detail
+from fedbound.sim.secret import KEY_FILE, Secret, read_secret
 from fedbound.sim.settings import config_as_run, settings
 from fedbound.sim.simulation import State, prepare, simulate
 from fedbound.sim.stored_parquet import read_parquet
 
 _DRAWING = "fedbound", "torch", "numpy"  # the libraries on which a run's draws depend
+_SECRET_DRAWING = *_DRAWING, "randomgen"
 _ANEW = "or run into a new folder"
 _version = cache(version)  # parsing the metadata takes longer than a small run
 
@@ -37,13 +39,20 @@ class Earlier(NamedTuple):
     target_epsilon: float | None  # if the run still keeps to it
     finished: bool
     elsewhere: bool  # whether it goes on on another device, or with other libraries
+    secret: Secret | None
+
+
+def began_pooled(folder: Path) -> bool:
+    """Whether the first release began a run here. It goes on by that release's rules."""
+    stored = all((folder / name).exists() for name in ("summary.json", "config.toml"))
+    return stored and read_summary(folder).pooled
 
 
 def environment(problem: Problem) -> dict[str, Any]:
     """The fields of a summary that say where a run is computed."""
     device = problem.start.device
     return {
-        "versions": {name: _version(name) for name in (*_DRAWING, "dp-accounting")},
+        "versions": {name: _version(name) for name in (*_SECRET_DRAWING, "dp-accounting")},
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     }
@@ -79,7 +88,10 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
     if unknown or state.rounds_done < summary.rounds_done:
         _require_same_draws(folder, summary, state, change)
     target = summary.target_epsilon if config.protocol.rounds == planned else None
-    return Earlier(summary, state, config, target, finished, change is not None)
+    secret = None
+    if config.secret and not finished:
+        secret = read_secret(folder, (summary.fingerprints or {}).get(KEY_FILE))
+    return Earlier(summary, state, config, target, finished, change is not None, secret)
 
 
 def _with_stored_noise(folder: Path, config: Config, stored: Config, summary: Summary) -> Config:
@@ -195,7 +207,7 @@ def _changed_environment(summary: Summary, problem: Problem) -> str | None:
     then, now = summary.device.partition(":")[0], problem.start.device.type
     if (then, summary.gpu) != (now, here["gpu"]):
         return f"on {summary.gpu or then}, and this is {here['gpu'] or now}"
-    for name in _DRAWING:
+    for name in _SECRET_DRAWING if summary.secret_noise else _DRAWING:
         if summary.versions.get(name) != here["versions"][name]:
             return f"with {name} {summary.versions.get(name)}, and this is {here['versions'][name]}"
     return None

@@ -22,7 +22,9 @@ def settings(config: Config) -> dict[str, Any]:
     if config.data is not None and config.model is None:
         config = config.model_copy(update={"model": Model()})
     flat: dict[str, Any] = {}
-    for name, value in config.model_dump(exclude=_NO_EFFECT).items():
+    for name, value in config.tables().items():
+        if name in _NO_EFFECT:
+            continue
         inner = value if isinstance(value, dict) else {"": value}
         flat |= {f"{name}.{key}".rstrip("."): setting for key, setting in inner.items()}
     return flat

@@ -26,6 +26,7 @@ from fedbound.sim.population import Population
 from fedbound.sim.problem import Evaluation, Problem
 from fedbound.sim.protocol import Federated, Part, Round
 from fedbound.sim.quantities import Detail
+from fedbound.sim.secret import Secret
 
 _LARGEST_TENSOR = 2**29  # numbers that cannot be split into blocks
 # glibc maps fresh pages for every tensor of over 32 MiB, which costs more than most arithmetic.
@@ -50,8 +51,11 @@ class Record(NamedTuple):
     next_x: Tensor
 
 
-def prepare(config: Config, problem: Problem) -> Federated:
-    """The config's run, ready to start. Raises InputError for one that cannot be run."""
+def prepare(config: Config, problem: Problem, secret: Secret | None = None) -> Federated:
+    """The config's run, ready to start. Raises InputError for one that cannot be run.
+
+    `secret` is that of a stored run. A new run that needs one gets a new one.
+    """
     protocol, d = config.protocol, len(problem.start)
     per_slot = protocol.gradients_per_client * max(problem.sample_width, 1)
     measured_clients = problem.clients if config.measure_every else 0
@@ -65,7 +69,9 @@ def prepare(config: Config, problem: Problem) -> Federated:
             f"a round would hold {held:,} numbers at once, over the limit of {_LARGEST_TENSOR:,}; "
             "lower replicates, protocol.cohort_size, local_steps, batch_size or the model's size."
         )
-    return bind(config, problem, RandomDraws(problem, protocol, config.seed, config.replicates))
+    secret = (secret or Secret()) if config.secret else None
+    draws = RandomDraws(problem, protocol, config.seed, config.replicates, secret)
+    return bind(config, problem, draws)
 
 
 def bind(config: Config, problem: Problem, draws: Draws) -> Federated:
@@ -75,12 +81,13 @@ def bind(config: Config, problem: Problem, draws: Draws) -> Federated:
     numbers = (config.block_megabytes or usual) * 2**20 / start.element_size()
     path = config.protocol.local_steps * len(start) / _PATH_ALLOWANCE
     loops = config.engine == "loop" or (config.engine == "auto" and problem.prefers_loop)
+    fitting = max(1, int(numbers / max(problem.gradient_cost, path)))
     return Federated(
         problem=problem,
         protocol=config.protocol,
         draws=draws,
         engine=train_loop if loops else train_batched,
-        clients_at_once=max(1, int(numbers / max(problem.gradient_cost, path))),
+        clients_at_once=1 if problem.one_at_a_time else fitting,
     )
 
 

@@ -72,7 +72,10 @@ def records(tables, detail=EVERYTHING, **given):
 
 def in_memory(**keys):
     """A config's tables for rows, and perhaps a module, that are given beside it."""
-    return digits(**keys) | {"data": {"source": "<rows>", "test_fraction": 0}}
+    return digits(**keys) | {
+        "data": {"source": "<rows>", "test_fraction": 0},
+        "seed": keys.get("seed", 0),
+    }
 
 
 def tensor(values):

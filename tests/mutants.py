@@ -173,9 +173,7 @@ FAULTS = {
     "prediction: cohorts do not amplify variance": Fault(
         STEP, " + self._square  #", "  #", "quadratic-poisson"
     ),
-    "the same noise in every round": Fault(
-        Draws._normal, "self.seed, t,", "self.seed, 0,", "theorem1"
-    ),
+    "the same noise in every round": Fault(Draws._normal, "(t, Purpose", "(0, Purpose", "theorem1"),
     "accountant: rate 20% low": Fault(
         Mechanism._one_round,
         "poisson_round(self._sigma, ",

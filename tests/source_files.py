@@ -10,6 +10,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -135,6 +136,15 @@ def sound(folder, kind):
             return write_leaf(folder / "a.json", {"a": (x[:, 0].tolist(), y)})
         case "csv":
             return write(folder / "a.csv", 'client,x,z,label\n"a",2.5,p,0\na,-4,q,1\na,7,q,1\n')
+
+
+def visits(rare=False):
+    """20 users, and perhaps one more with a colour and a label of its own."""
+    rows = pd.DataFrame({"user": np.arange(60) // 3, "x": np.arange(60) % 7 / 4})
+    rows = rows.assign(colour=["red", "blue"] * 30, label=["no", "no", "yes"] * 20)
+    return pd.concat(
+        [rows, pd.DataFrame([[20, 1, "mauve", "perhaps"]], columns=rows.columns)[: int(rare)]]
+    )
 
 
 def write_large(path):

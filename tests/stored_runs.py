@@ -68,7 +68,7 @@ def assert_same_run(folder, unbroken):
     scalars = EventAccumulator(str(folder), {"scalars": 0}).Reload().Scalars("3_cohort/cohort_size")
     assert [event.step for event in scalars] == list(range(summary(unbroken)["rounds_done"]))
     own, other = (
-        sorted(path.name.partition("tfevents")[0] for path in f.iterdir() if path.name != ".lock")
+        sorted(path.name.partition("tfevents")[0] for path in f.iterdir() if path.stat().st_size)
         for f in (folder, unbroken)
     )
     assert own == other

@@ -14,6 +14,7 @@ import fedbound
 from fedbound.analysis import overlay, predictions
 from fedbound.analysis.convergence_figures import bounds_figure, exact_figure
 from fedbound.checks.run_check import check_run
+from fedbound.sim.event_file import overlay_file
 from fedbound.sim.folder import read_run
 
 from builders import CLAIMS, DIGITS, ROOT, digits, separable
@@ -81,7 +82,7 @@ def charts(folder):
 
 def test_each_prediction_shares_a_chart_with_its_observation(tmp_path):
     folder = fedbound.run(HALVING, tmp_path)
-    others = set(folder.iterdir()) - {folder / overlay.FILE}
+    others = set(folder.iterdir()) - {overlay_file(folder)}
     for _ in range(2):
         overlay.write_overlay(folder)
     assert set(folder.iterdir()) == others | {folder / "events.out.tfevents.predictions"}
@@ -111,7 +112,7 @@ def test_a_run_of_format_1_gets_an_overlay_and_an_unmeasured_one_none(tmp_path):
     assert len(charts(old)["mean_grad_sq"]) == 2
     unmeasured = fedbound.run(HALVING | {"measure_every": 0}, tmp_path / "new")
     overlay.write_overlay(unmeasured)
-    assert not (unmeasured / overlay.FILE).exists()
+    assert not overlay_file(unmeasured).exists()
 
 
 def test_the_overlay_and_the_diagnosis_import_no_plotting_library():

@@ -39,7 +39,10 @@ def own_files(folder, **keys):
     np.savez(folder / "rows.npz", x=x, y=np.arange(24) % 2)
     (folder / "model.py").write_text(MODEL)
     data = {"source": str(folder / "rows.npz"), "clients": 3, "validation_fraction": 0.2}
-    return digits(**keys) | {"data": data, "model": {"kind": f"{folder / 'model.py'}:make"}}
+    return digits(**{"seed": 0, **keys}) | {
+        "data": data,
+        "model": {"kind": f"{folder / 'model.py'}:make"},
+    }
 
 
 @pytest.mark.parametrize(
@@ -73,14 +76,16 @@ def test_a_complete_run_is_left_alone_and_an_extended_one_loses_what_was_derived
     fedbound.check(tmp_path)
     derived = "verdicts.json", "report.html", "events.out.tfevents.predictions"
     for name in derived[1:]:
-        (tmp_path / name).write_text("")
+        (tmp_path / name).write_text("stale")
     before = contents(tmp_path)
     idle = {"sweep": {"seed": [1]}, "checkpoint_seconds": 5, "counterexample": {"claim": "eq14"}}
     fedbound.run(noisy(**idle), tmp_path, resume=True)
     assert contents(tmp_path) == before
     with interrupted_after(4):
         fedbound.run(noisy(rounds=5), tmp_path, resume=True)
-    assert [name for name in (*derived, "final.parquet") if (tmp_path / name).exists()] == []
+    assert [
+        name for name in (*derived, "final.parquet") if contents(tmp_path).get(Path(name))
+    ] == []
     assert summary(tmp_path)["final_loss"] is None
 
 

@@ -238,7 +238,7 @@ def test_faulty_arrays_are_refused(changes, message):
     assert message in refusal({"x": np.eye(2), "y": [0, 1], "client": [1, 2]} | changes)
 
 
-@pytest.mark.parametrize(("fraction", "held"), [(0.2, 20), (0.9, 49)])
+@pytest.mark.parametrize(("fraction", "held"), [(0.2, 10), (0.999, 49)])
 def test_holding_out_leaves_every_client_a_row_in_file_order(fraction, held):
     owners = np.maximum(np.arange(100) - 49, 0)[::-1]  # fifty of one row, and one of fifty
     arrays = {"x": np.arange(100), "y": np.arange(100) % 2, "client": owners}
@@ -249,6 +249,15 @@ def test_holding_out_leaves_every_client_a_row_in_file_order(fraction, held):
     assert (data.labels == data.features[:, 0] % 2).all()
     other = load(arrays, seed=1, test_fraction=fraction)
     assert other.test_features.tolist() != data.test_features.tolist()
+
+
+def test_small_clients_hold_out_their_share_on_average_and_each_row_alike():
+    arrays = {"x": np.arange(30_000) % 3, "y": np.arange(30_000) % 2}
+    arrays["client"] = np.arange(30_000) // 3
+    data = load(arrays, test_fraction=0.2, validation_fraction=0.25)
+    for held in data.test_features, data.validation[0]:  # 2,000 ± 40 of each client's k-th rows
+        assert np.bincount(held[:, 0].astype(int)) == pytest.approx([2000] * 3, abs=140)
+    assert (len(data.counts), data.counts.min()) == (10_000, 1)
 
 
 def test_a_dirichlet_split_of_62_classes_uses_each_row_once():

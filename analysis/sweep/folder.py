@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from fedbound.analysis.sweep.grid import SWEEP_FORMAT, Grid
 from fedbound.analysis.sweep.results import columns
+from fedbound.sim import resume
 from fedbound.sim.errors import FolderBusy, InputError
 from fedbound.sim.lock import locked, require_unused
 from fedbound.sim.stored_json import read_json, write_json
@@ -39,6 +40,14 @@ class SweepFolder:
 
 def is_sweep(folder: Path) -> bool:
     return (folder / GRID).is_file()
+
+
+def began_pooled(folder: Path) -> bool:
+    """Whether the first release began it. Then every point has its split, so that they compare."""
+    for config in *folder.glob("*/config.toml"), *folder.glob("tuning/*/config.toml"):
+        with suppress(InputError):  # a damaged point fails by itself
+            return resume.began_pooled(config.parent)
+    return False
 
 
 def read_sweep(folder: Path) -> SweepFolder:

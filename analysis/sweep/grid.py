@@ -84,7 +84,7 @@ class Grid(BaseModel):
             table, _, key = dotted.rpartition(".")
             (tables.setdefault(table, {}) if table else tables)[key] = value
         try:
-            config = parse_config(tables, "", folder)
+            config = parse_config(tables, "", folder).seeded()
         except InputError as error:
             return Point(variant, values, None, str(error).removeprefix(": "))
         # With its paths as typed, so that a project can move.

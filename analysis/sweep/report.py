@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedbound.analysis.illustration import Illustration
-from fedbound.analysis.sweep.folder import SweepFolder, read_sweep
+from fedbound.analysis.sweep.folder import SweepFolder, began_pooled, read_sweep
 from fedbound.analysis.sweep.outcome_figures import illustrate_outcomes
 from fedbound.analysis.sweep.scaling_figures import illustrate_scaling
 
@@ -52,12 +52,12 @@ def _facts(sweep: SweepFolder) -> dict[str, str]:
             if name
         },
         "Result": f"{finished['point'].nunique()} of {rows['point'].nunique()} points finished",
-        "Privacy": _privacy(finished),
+        "Privacy": _privacy(finished, began_pooled(sweep.path)),
     }
     return {name: text for name, text in facts.items() if text}
 
 
-def _privacy(rows: pd.DataFrame) -> str:
+def _privacy(rows: pd.DataFrame, pooled: bool) -> str:
     private = rows[np.isfinite(rows["epsilon"])]
     if private.empty:
         return "No run is private."
@@ -67,7 +67,10 @@ def _privacy(rows: pd.DataFrame) -> str:
 
     return (
         f"Each ε covers one run, at δ = {each('delta')} ({each('adjacency')}; {each('accountant')} "
-        "accountant). Releasing several runs, or choosing among them, spends more."
+        "accountant), and describes a simulation: anyone who knows a run's seed can subtract its "
+        "noise, and runs that share a seed share their noise. Nothing here is private."
+        + " The sweep follows the first release's rules, under which ε does not hold on users' own "
+        "data: one user can change the others' hold-out split." * pooled
     )
 
 

@@ -54,6 +54,7 @@ def read_arrays(given: Mapping[str, Any], origin: object, notes: list[str]) -> S
         return [Block(arrays[x], arrays[y], places[x], places[y])] if x in arrays else []
 
     source = from_blocks(blocks("x", "y"), blocks("x_test", "y_test"), origin, notes)
+    source = replace(source, has_test_split="x_test" in arrays)
     if "client" not in arrays:
         return source
     ids, rows = arrays["client"], len(arrays["y"])

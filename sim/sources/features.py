@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedbound.sim.errors import InputError
 from fedbound.sim.sources import limits, numerals
-from fedbound.sim.sources.names import categories, coded, is_text
+from fedbound.sim.sources.names import as_declared, categories, coded, is_text
 from fedbound.sim.sources.roles import bare
 from fedbound.sim.sources.source import Coded, Where, first, listed, quoted
 
@@ -24,6 +24,7 @@ class Column(NamedTuple):
     cells: pa.ChunkedArray
     row_place: Where
     is_category: bool = False
+    declared: list[str] | None = None  # its categories
 
     def where(self, row: int) -> str:
         return f"{self.row_place(row)}, column {quoted(self.name)}"
@@ -58,8 +59,11 @@ def is_counter(column: Column, rows: int) -> bool:
 
 def encode(
     columns: list[Column], decimal: str | None, separator: str, origin: object, notes: list[str]
-) -> tuple[NDArray[np.float64], list[str]]:
-    """The features and their names. Empties `columns`, whose text is larger than its numbers."""
+) -> tuple[NDArray[np.float64], list[str], list[str]]:
+    """The features, their names, and what the rows settled together.
+
+    Empties `columns`, whose text is larger than its numbers.
+    """
     rows = len(columns[0].cells)
     for k, column in enumerate(columns):
         if is_text(column.cells):
@@ -70,9 +74,13 @@ def encode(
         notes.append(f"Read the text in {listed(retyped)} as numbers.")
     blocks: list[NDArray[Any] | Coded] = []
     names: list[str] = []
+    undeclared = []
     for mark in marks:
         column = columns.pop(0)
         blocks.append(block := _converted(column, mark, decimal, notes))
+        # A column of true and false is among them, since one other word would make it one-hot.
+        if not (column.declared or mark) and (isinstance(block, Coded) or is_text(column.cells)):
+            undeclared.append(column.name)
         if isinstance(block, Coded):
             names += [f"{column.name}={name}" for name in block.names]
         elif block.ndim == 2:
@@ -85,13 +93,15 @@ def encode(
     while blocks:
         block = blocks.pop(0)
         if isinstance(block, Coded):
-            features[start + block.codes, np.arange(rows)] = 1
+            features[start + block.codes.clip(min=0), np.arange(rows)] = block.codes >= 0
             start += len(block.names)
         else:
             block = block.reshape(rows, -1).T
             features[start : start + len(block)] = block
             start += len(block)
-    return features.T, names
+    inferred = [f"the categories of {listed(undeclared)} (data.categories)"] * bool(undeclared)
+    inferred += ["the decimal mark (data.decimal)"] * (bool(retyped) and decimal is None)
+    return features.T, names, inferred
 
 
 def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -141,6 +151,13 @@ def _converted(
     column: Column, mark: str | None, decimal: str | None, notes: list[str]
 ) -> NDArray[Any] | Coded:
     cells, kind, name = column.cells, column.cells.type, quoted(column.name)
+    if column.declared:
+        limits.at_most(limits.CATEGORIES, len(column.declared), "categories", f"column {name}")
+        values, others = as_declared(coded(cells, column.where), column.declared, "categories")
+        notes.append(f"Made column {name} one-hot, as declared: {listed(values.names)}.")
+        if others:
+            notes.append(f"Gave no feature to its undeclared values {listed(others)}.")
+        return values
     if column.is_category or pa.types.is_dictionary(kind):
         return _one_hot(column, coded(cells, column.where), notes)
     if mark is not None:

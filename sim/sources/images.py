@@ -36,7 +36,9 @@ def holds_images(cells: pa.ChunkedArray) -> bool:
     return pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0
 
 
-def decode_images(cells: pa.ChunkedArray, where: Where, notes: list[str]) -> NDArray[np.uint8]:
+def decode_images(
+    cells: pa.ChunkedArray, where: Where, channels: int | None, notes: list[str]
+) -> NDArray[np.uint8]:
     pixels = np.empty((0, 0, 0, 0), np.uint8)
     modes = set()
     with warnings.catch_warnings():
@@ -51,7 +53,7 @@ def decode_images(cells: pa.ChunkedArray, where: Where, notes: list[str]) -> NDA
             with reading(place, "an image"):
                 image = _opened(encoded, place)
                 modes.add(image.mode)
-                shape = (1 if image.mode in _GREY else 3, image.height, image.width)
+                shape = (channels or (1 if image.mode in _GREY else 3), image.height, image.width)
                 if row and shape[1:] != pixels.shape[2:]:
                     raise InputError(
                         f"{place}: the image is {image.width}×{image.height} but the first is "

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from fedbound.sim.sources.source import Files, Source, listed, quoted, reading
 
 
 def read_leaf(files: Files, notes: list[str]) -> Source:
-    train, test = ([b for path in paths for b in _shard(path, notes)] for paths in files)
+    shards = {path: _shard(path, notes) for path in (*files.train, *files.test)}
+    train, test = ([block for path in paths for block in shards[path]] for paths in files)
     if split := [user for user, count in Counter(b.client for b in train).items() if count > 1]:
         notes.append(f"Joined the rows of users that are in several shards: {listed(split)}.")
-    return from_blocks(train, test, files.train[0], notes)
+    sizes = [(path.name, sum(len(block.y) for block in shards[path])) for path in files.train]
+    return replace(from_blocks(train, test, files.train[0], notes), shards=sizes)
 
 
 def _shard(path: Path, notes: list[str]) -> list[Block]:

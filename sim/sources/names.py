@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ def coded(column: pa.ChunkedArray, where: Where) -> Coded:
         raise InputError(
             f"{where(row)}: the value is missing or not finite. Fill it in, or remove the row."
         )
-    return _ordered(names, codes)
+    return ordered(names, codes)
 
 
 def client_ids(column: pa.ChunkedArray, where: Where, notes: list[str]) -> Coded:
@@ -75,7 +76,6 @@ def client_ids(column: pa.ChunkedArray, where: Where, notes: list[str]) -> Coded
         notes.append(
             "Joined client ids that differ only in spaces around them or in accent coding."
         )
-    _note_twins(clients, "clients", notes)
     return clients
 
 
@@ -88,7 +88,7 @@ def categories(column: pa.ChunkedArray, where: Where, cure: str, notes: list[str
             f"{where(row)}: {quoted(values.names[values.codes[row]])} marks a missing value. "
             f"Fill it in, or remove the row{cure}."
         )
-    _note_twins(values, "values", notes)
+    _note_twins(values, notes)
     return values
 
 
@@ -117,13 +117,34 @@ def classes(column: pa.ChunkedArray, where: Where, notes: list[str], cure: str =
                 f"{where(row)}: the label {names[codes[row]]} is not a plain whole number. "
                 f"{regression}{cure}."
             )
-        labels = _ordered([_name(value) for value in values], codes)
+        labels = ordered([_name(value) for value in values], codes)
     if len(labels.names) > min(max(100, len(codes) // 2), limits.CLASSES):
         raise InputError(
             f"{where(0)}: this and the other labels take {len(labels.names):,} values in "
             f"{len(codes):,} rows, as a measurement would. {regression}{cure}."
         )
     return labels
+
+
+def as_declared(found: Coded, declared: list[str], key: str) -> tuple[Coded, list[str]]:
+    """The same rows among the declared names, and the names that match none, whose code is −1.
+
+    A number matches by its value, and a word in another letter case if only one does.
+    """
+
+    def exact(name: str) -> object:
+        is_plain = is_number(name) and len(name) < 40 and "e" not in name.lower()
+        return Decimal(name.replace(",", ".")) if is_plain else name
+
+    names = [tidy(name) for name in declared]
+    places = {exact(name): k for k, name in enumerate(names)}
+    if twice := [name for k, name in enumerate(names) if places[exact(name)] != k]:
+        raise InputError(f"data.{key} lists {quoted(twice[0])} twice. Keep one.")
+    folded: dict[str, int] = {}
+    for k, name in enumerate(names):
+        folded[name.casefold()] = -1 if name.casefold() in folded else k
+    codes = np.array([places.get(exact(n), folded.get(n.casefold(), -1)) for n in found.names])
+    return Coded(names, codes[found.codes]), [found.names[k] for k in np.flatnonzero(codes < 0)]
 
 
 def _name(value: object) -> str:
@@ -135,7 +156,7 @@ def _name(value: object) -> str:
     return "" if value is None else tidy(str(value))
 
 
-def _ordered(names: list[str], codes: Any) -> Coded:
+def ordered(names: list[str], codes: Any) -> Coded:
     """Equal names merged, then sorted: by value if all are integers, so that 2 precedes 10."""
     order = sorted(set(names))
     if all(_INTEGER.fullmatch(name) for name in order):
@@ -144,9 +165,9 @@ def _ordered(names: list[str], codes: Any) -> Coded:
     return Coded(order, np.array([place[name] for name in names], dtype=np.int64)[codes])
 
 
-def _note_twins(values: Coded, what: str, notes: list[str]) -> None:
+def _note_twins(values: Coded, notes: list[str]) -> None:
     seen: dict[str, str] = {}
     for name in values.names:
         if (twin := seen.setdefault(name.casefold(), name)) != name:
-            notes.append(f"Kept {what} that differ only in case apart, as {listed([twin, name])}.")
+            notes.append(f"Kept values that differ only in case apart, as {listed([twin, name])}.")
             return

@@ -1,6 +1,7 @@
 """The way in: a path, or an object in memory, to its reader."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from fedbound.sim.sources.idx import read_idx
 from fedbound.sim.sources.leaf import read_leaf
 from fedbound.sim.sources.locate import Format, locate
 from fedbound.sim.sources.parquet import read_parquet
-from fedbound.sim.sources.source import Source
+from fedbound.sim.sources.source import Files, Source
 from fedbound.sim.sources.table import Table, from_tables
 from fedbound.sim.sources.tff import read_tff
 
@@ -25,7 +26,11 @@ def read_path(spec: Data, notes: list[str]) -> Source:
         kind, files = locate(Path(spec.source), notes)
     except OSError as error:
         raise InputError(f"{spec.source}: {error.strerror}. Check data.source.") from None
+    source = _read(kind, files, spec, notes)
+    return replace(source, has_test_split=True) if files.test else source
 
+
+def _read(kind: Format, files: Files, spec: Data, notes: list[str]) -> Source:
     def table(path: Path) -> Table:
         if kind is Format.PARQUET:
             return read_parquet(path)

@@ -22,7 +22,7 @@ class Roles(NamedTuple):
     label: int
     client: int | None
     features: list[int]
-    categories: set[int]
+    categories: dict[int, list[str] | None]  # with their values, if declared
 
 
 def folded(name: str) -> str:
@@ -38,7 +38,8 @@ def assign(names: Sequence[str], spec: Data, origin: object, notes: list[str]) -
     header = _Header(names, origin)
     chosen = header.find_all(spec.feature_columns, "feature_columns")
     ignored = header.find_all(spec.ignore_columns, "ignore_columns")
-    categories = header.find_all(spec.category_columns, "category_columns")
+    categories = dict.fromkeys(header.find_all(spec.category_columns, "category_columns"))
+    categories |= {header.find(k, "categories"): v for k, v in (spec.categories or {}).items()}
     label = header.find(spec.label_column, "label_column") if spec.label_column else None
     client = header.find(spec.client_column, "client_column") if spec.client_column else None
     taken = Counter(k for k in (*chosen, *ignored, label, client) if k is not None)
@@ -73,7 +74,9 @@ def assign(names: Sequence[str], spec: Data, origin: object, notes: list[str]) -
     used = Counter(names[k] for k in (*features, label, client) if k is not None and names[k])
     if twice := [name for name, count in used.items() if count > 1]:
         raise InputError(f"{origin}: two columns are named {quoted(twice[0])}. Rename one.")
-    return Roles(label, client, features, set(categories))
+    if categories.get(label):
+        raise InputError(f"{origin}: {quoted(names[label])} is the label. Declare data.classes.")
+    return Roles(label, client, features, categories)
 
 
 def _coordinates(names: Sequence[str]) -> list[int]:

@@ -38,6 +38,9 @@ class Source:
     test_rows: int = 0
     feature_names: list[str] = field(default_factory=list)
     is_table: bool = False
+    has_test_split: bool = False  # even an empty one
+    shards: list[tuple[str, int]] = field(default_factory=list)  # training files, and their rows
+    inferred: list[str] = field(default_factory=list)  # what all rows settled together
 
 
 @contextmanager

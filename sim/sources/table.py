@@ -1,6 +1,7 @@
 """Tables, whatever they were stored as, to a source. One set of rules serves them all."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -36,11 +37,11 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
     limits.check_shape((sum(sizes), len(head.names)), head.origin)
     columns = _joined([*train, *test])
     roles = assign(head.names, spec, head.origin, notes)
-    for k in roles.categories:
-        columns[k] = columns[k]._replace(is_category=True)
+    for k, declared in roles.categories.items():
+        columns[k] = columns[k]._replace(is_category=True, declared=declared)
 
     label = columns[roles.label]
-    if label.is_category:
+    if label.is_category or spec.classes:
         labels = coded(label.cells, label.where)
     else:
         labels = classes(label.cells, label.where, notes, label.cure)
@@ -48,6 +49,15 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
     if roles.client is not None:
         clients = client_ids(columns[roles.client].cells, columns[roles.client].where, notes)
 
+    shards = [(str(table.origin), size) for table, size in zip(train, sizes, strict=False)]
+    source = partial(
+        Source,
+        labels=labels,
+        clients=clients,
+        test_rows=sum(sizes) - train_rows,
+        is_table=True,
+        shards=shards,
+    )
     columns = [columns[k] for k in roles.features]
     if images := [column for column in columns if holds_images(column.cells)]:
         if len(images) > 1:
@@ -57,8 +67,9 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
             )
         if others := [column.name for column in columns if column is not images[0]]:
             notes.append(f"Left out the columns {listed(others)}; the images are the features.")
-        pixels = decode_images(images[0].cells, images[0].where, notes)
-        return Source(pixels, labels, clients, sum(sizes) - train_rows, is_table=True)
+        pixels = decode_images(images[0].cells, images[0].where, spec.image_channels, notes)
+        colour = ["whether any image is in colour (data.image_channels)"]
+        return source(pixels, inferred=[] if spec.image_channels else colour)
     if spec.feature_columns is None:
         columns = [column for column in columns if _informative(column, train_rows, notes)]
     if not columns:
@@ -66,8 +77,10 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
             f"{head.origin}: no column is left as a feature, once the label, the client, row "
             "numbers and empty columns are set aside. Add one, or name it in data.feature_columns."
         )
-    features, names = encode(columns, spec.decimal, head.separator, head.origin, notes)
-    return Source(features, labels, clients, sum(sizes) - train_rows, names, is_table=True)
+    features, names, inferred = encode(columns, spec.decimal, head.separator, head.origin, notes)
+    if spec.feature_columns is None:
+        inferred.append("which columns are features (data.feature_columns)")
+    return source(features, feature_names=names, inferred=inferred)
 
 
 def _informative(column: Column, train_rows: int, notes: list[str]) -> bool:

@@ -41,9 +41,12 @@ def run(
 
     from fedbound._jobs import simulate
     from fedbound.sim.problems import build_problem
+    from fedbound.sim.resume import began_pooled
 
     try:
-        simulate(parsed, build_problem(parsed), Path(out), progress, resume)
+        if pooled := began_pooled(Path(out)):
+            parsed = parsed.seeded()
+        simulate(parsed, build_problem(parsed, pooled=pooled), Path(out), progress, resume)
     except InputError as error:
         raise type(error)(f"{origin}: {error}") from None
     return Path(out)

@@ -162,6 +162,7 @@ def check(
     from fedbound import _terminal
 
     _terminal.show_verdicts(verdicts)
+    _terminal.show_if_void(folder)
     # Without a refutation, all that can be amiss is an error in a claim's own code.
     raise typer.Exit(0 if verdicts.ok else 1 if verdicts.surprises else 2)
 

@@ -22,6 +22,8 @@ from fedbound.checks.run_check import check_run
 from fedbound.checks.search import PROFILES
 from fedbound.sim.config import Config
 from fedbound.sim.config_file import read_config
+from fedbound.sim.coverage import delta_warning
+from fedbound.sim.event_file import overlay_file
 from fedbound.sim.folder import read_run
 from fedbound.sim.journal import Accounting
 from fedbound.sim.lock import locked, require_unused
@@ -48,17 +50,19 @@ def simulate(
             held.enter_context(locked(folder))
             earlier = earlier_run(folder, config, problem)
             if earlier and earlier.finished:
-                if not (folder / overlay.FILE).exists():
+                if not overlay_file(folder).exists():
                     overlay.write_overlay(folder)
                 return earlier.state.x
-        plan = Plan(earlier.config if earlier else config, problem)
+        plan = Plan(earlier.config, problem, earlier.secret) if earlier else Plan(config, problem)
         if not started:  # only now, so that bad input leaves no folder
             held.enter_context(locked(folder))
             require_unused(folder)
         done, rounds = earlier.state.rounds_done if earlier else 0, config.protocol.rounds
         if progress:
             resuming = [f"Resuming after {done:,} of {rounds:,} rounds."] if done else []
-            for line in *problem.notes, *_cost_notice(config, problem), *resuming:
+            protocol = plan.config.protocol
+            weak = delta_warning(protocol.delta, problem.clients) if protocol.sigma else ()
+            for line in *problem.notes, *_cost_notice(config, problem), *weak, *resuming:
                 print(line, file=sys.stderr)
         accounting = Accounting(
             epsilons=plan.guarantee.epsilons.tolist(),

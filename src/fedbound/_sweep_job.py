@@ -50,7 +50,7 @@ def run_sweep(
     if not any(one.config for one in first):
         raise InputError(first[0].error)
     with stored.held(folder, grid), _workers(first, folder, workers, scheduler, progress) as pool:
-        batch = _Batch(folder.absolute(), pool, progress)
+        batch = _Batch(folder.absolute(), pool, progress, stored.began_pooled(folder))
         if not grid.tuned:
             return stored.write_table(folder / stored.RESULTS, table(grid, batch.run(first)))
         tried = batch.run(first, "tuning")
@@ -83,6 +83,7 @@ class _Batch:
     folder: Path
     workers: Workers
     progress: bool
+    pooled: bool
 
     def run(self, points: Sequence[Point], inside: str = "") -> list[Outcome]:
         """Points with equal configs are one run. Raises InputError if no run gets through."""
@@ -94,7 +95,7 @@ class _Batch:
                 _say(self.progress, f"Failed: {point.label}: {point.error}")
             elif (digest := point.digest) not in jobs:
                 name = names.setdefault(digest, point.folder_name)
-                jobs[digest] = partial(_run_point, point.config, parent / name)
+                jobs[digest] = partial(_run_point, point.config, parent / name, self.pooled)
                 labels[digest] = point.label
         digests, ended = list(jobs), dict[str, pd.DataFrame | str]()
         with _jobs.bar("Tuning" if inside else "Running points", len(jobs), self.progress) as bar:
@@ -116,9 +117,10 @@ class _Batch:
         ]
 
 
-def _run_point(config: Config, folder: Path) -> pd.DataFrame:
+def _run_point(config: Config, folder: Path, pooled: bool) -> pd.DataFrame:
     """On a worker. A finished run is only read, once its data is seen to be the same."""
-    simulate = partial(_jobs.simulate, config, build_problem(config), folder, False, resume=True)
+    problem = build_problem(config, pooled=pooled)
+    simulate = partial(_jobs.simulate, config, problem, folder, False, resume=True)
     for _ in range(_PATIENCE):
         with suppress(FolderBusy):
             simulate()

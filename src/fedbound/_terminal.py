@@ -11,7 +11,9 @@ from fedbound._privacy import Privacy
 from fedbound.analysis import wording
 from fedbound.checks.audit.result import Audit
 from fedbound.checks.results import Result, Verdicts
+from fedbound.sim.coverage import coverage, delta_warning, why_void
 from fedbound.sim.folder import read_summary
+from fedbound.sim.settings import config_as_run
 
 _STYLES = {"holds": "green", "refuted": "red", "vacuous": "magenta", "error": "bold red"}
 
@@ -67,8 +69,16 @@ def show_run(folder: Path) -> None:
     outcome += "" if accuracy is None else f", test accuracy {accuracy:.1%}"
     say(f"{folder}: {summary.rounds_done} rounds on {summary.device}, {outcome}")
     say(f"Privacy: {wording.privacy(summary)}")
+    for line in coverage(config_as_run(folder, summary.settings), summary):
+        say(f"  {line}")
     if run := measured_rounds(folder):
         say(diagnose(run, proven_setting(run)).sentence)
+
+
+def show_if_void(folder: Path) -> None:
+    summary = read_summary(folder)
+    if void := why_void(config_as_run(folder, summary.settings), summary):
+        say(void)
 
 
 def show_sweep(folder: Path) -> None:
@@ -112,8 +122,8 @@ def show_privacy(found: Privacy, clients: int) -> None:
     say(f"Noise multiplier: {found.noise_multiplier:.12g}")
     shown = wording.guarantee(found.epsilon, found.delta, found.adjacency, found.accountant)
     say(f"Privacy: {shown}")
-    if found.noise_multiplier and clients > 1 and found.delta * clients >= 1:
-        say("δ is not below 1/N, so this guarantee would allow publishing one user's data.")
+    for line in delta_warning(found.delta, clients) if found.noise_multiplier else ():
+        say(line)
 
 
 def show_audit(result: Audit) -> None:

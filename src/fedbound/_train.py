@@ -30,6 +30,18 @@ _TABLE_OF = {
 }
 
 
+class RunPrivacy(Privacy):
+    """A run's guarantee, with what it covers. It equals any guarantee of the same figures."""
+
+    coverage: list[str]
+
+    def __eq__(self, other: object) -> bool:
+        figures = set(Privacy.model_fields)
+        return isinstance(other, Privacy) and other.model_dump(include=figures) == self.model_dump(
+            include=figures
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trained:
     """What `train` returns. The tables hold raw measurements, which `privacy` does not cover."""
@@ -37,13 +49,13 @@ class Trained:
     models: list["Module"] = field(repr=False)  # one for each replicate, ready for use
     rounds: "DataFrame" = field(repr=False)
     clients: "DataFrame" = field(repr=False)
-    privacy: Privacy
+    privacy: RunPrivacy
     loss: float | None
     test_accuracy: float | None
     class_names: list[str] = field(repr=False)  # the label of each of a model's outputs
     feature_names: list[str] = field(repr=False)  # a model's inputs, for a table
     client_names: list[str] = field(repr=False)  # for each number in `clients["client"]`
-    notes: list[str] = field(repr=False)  # what was read, and what was left out
+    notes: list[str] = field(repr=False)  # what was read and left out, and what ε covers
     folder: Path | None
 
     @property
@@ -63,7 +75,8 @@ def train(
 
     `data` is a DataFrame, a path, tensors or arrays `(x, y)` or `(x, y, client)`, or a dict of
     them with the keys of an .npz file. `settings` are a config's keys, from any of its tables.
-    With `out`, a new folder, the run is stored there for `check` and `report`.
+    With `out`, a new folder, the run is stored there for `check` and `report`. The noise is
+    secret unless a `seed` is given, which makes the run a repeatable simulation.
     """
     import torch
 
@@ -93,19 +106,20 @@ def train(
         models=[problem.module(point) for point in final],
         rounds=run.rounds,
         clients=run.clients,
-        privacy=Privacy(
+        privacy=RunPrivacy(
             epsilon=run.rounds["epsilon"].max(),
             delta=summary.delta,
             noise_multiplier=run.config.protocol.sigma,
             accountant=summary.accountant,
             adjacency=summary.adjacency,
+            coverage=summary.coverage,
         ),
         loss=summary.final_loss,
         test_accuracy=summary.final_test_accuracy,
         class_names=problem.names.classes,
         feature_names=problem.names.features,
         client_names=problem.names.clients,
-        notes=summary.notes,
+        notes=list(dict.fromkeys([*summary.notes, *summary.coverage])),
         folder=None if out is None else Path(out),
     )
 
