@@ -89,6 +89,7 @@ def audit(result: Audit) -> list[str]:
         f"Claimed: {claimed}",
         f"Audited: ε ≥ {rounded(result.epsilon_lower, math.floor)} at that δ, with "
         f"{result.confidence:.1%} confidence, from {result.trials:,} trials a side",
+        *(f"Note: {note}" for note in result.notes),
     ]
     if not result.violated:
         return [

@@ -11,6 +11,8 @@ rng = np.random.default_rng()
 
 def clip(tensors):
     norm = np.sqrt(sum(np.vdot(tensor, tensor) for tensor in tensors))
+    if not np.isfinite(norm):  # a NaN would get past the clip, and show through any noise
+        return [np.zeros_like(tensor) for tensor in tensors]
     return [tensor / max(1, norm / CLIP_NORM) for tensor in tensors]
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -56,6 +57,7 @@ def test_the_simulators_release_is_bounded_from_both_sides():
     result = command("audit", *flags)
     found = json.loads(result.stdout)
     assert (result.exit_code, found["violated"]) == (0, False)
+    assert found["notes"] == []
     assert 2.1 < found["epsilon_lower"] < found["epsilon_claimed"] == pytest.approx(4.37718)
 
 
@@ -72,7 +74,8 @@ def aggregation(fault, clip_norm=0.5, sigma=1.0):
     rng = np.random.default_rng(1)
 
     def clip(vector):
-        return vector / max(1, math.sqrt(vector @ vector) / clip_norm)
+        norm = math.sqrt(vector @ vector)
+        return vector / max(1, norm / clip_norm) if math.isfinite(norm) else np.zeros(len(vector))
 
     def aggregate(updates, example_counts):
         rows = [np.concatenate(update, axis=None) for update in updates]
@@ -101,7 +104,10 @@ def aggregation(fault, clip_norm=0.5, sigma=1.0):
             case "zero divided by zero":
                 clipped = [row / np.linalg.norm(row) * clip_norm for row in rows]
         mean = weights @ clipped + noise
-        return [mean[:6].reshape(2, 3), mean[6:12].reshape(2, 3), mean[12:15], mean[15:]]
+        ends = accumulate(tensor.size for tensor in updates[0])
+        return [
+            mean[n - t.size : n].reshape(t.shape) for t, n in zip(updates[0], ends, strict=True)
+        ]
 
     return aggregate
 

@@ -11,15 +11,25 @@ import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from fedbound.checks.evidence import Array
+from fedbound.sim.errors import InputError
 from fedbound.theory.tradeoff import TradeOff, least_epsilon
 
 # Gives [trials, entries] independent outputs, in units of the clip norm.
 Sampler = Callable[[int], Array]
 
 _BATCH = 5000
+_CORRELATED = 256  # entries, beyond which trials are too few to learn their correlations
 _QUANTILES = np.linspace(0.04, 0.96, 13)
 _TAILS = np.arange(2, 5, 0.25)  # in standard deviations: ε shows where outputs are rare
 _FAR = 1e12
+
+
+class Refusal(InputError):
+    """A sampler's mechanism gave no output for its input."""
+
+    def __init__(self, reason: str, advice: str):
+        super().__init__(f"{reason}. {advice}")
+        self.reason = reason
 
 
 class Neighbours(NamedTuple):
@@ -76,28 +86,18 @@ class Attack:
     def __init__(self, neighbours: Neighbours, trials: int):
         self._neighbours = neighbours
         without, with_user = (draw(sampler, trials) for sampler in neighbours[:2])
-        self._centre = without.mean(0)
-        self._whiten = whitening(without)
-        shift = (with_user.mean(0) - self._centre) @ self._whiten
-        self._axes = np.column_stack([neighbours.direction, self._whiten @ shift])
-        seen = np.stack([self._statistics(without), self._statistics(with_user)])
-        means, spreads = seen.mean(1), seen.std(1)
-        outward = np.where(means[1] >= means[0], 1, -1) * _TAILS[:, None]
-        self._thresholds = np.concatenate(
-            [
-                np.quantile(np.concatenate(seen), _QUANTILES, axis=0),
-                means.mean(0, keepdims=True),
-                means[0] + outward * spreads[0],
-                means[1] - outward * spreads[1],
-            ]
+        self._learn(without, with_user)
+        self._thresholds = self._cuts(
+            np.stack([self._statistics(without), self._statistics(with_user)])
         )
 
     def rates(self, trials: int, level: float) -> Rates:
         """On `trials` fresh outputs for each input. A bound is wrong with probability `level`."""
         counts = np.zeros((2, *self._thresholds.shape))
-        for done in range(0, trials, _BATCH):
+        batch = min(_BATCH, _BATCH * _CORRELATED // len(self._centre))
+        for done in range(0, trials, batch):
             for count, sampler in zip(counts, self._neighbours[:2], strict=True):
-                seen = self._statistics(draw(sampler, min(_BATCH, trials - done)))
+                seen = self._statistics(draw(sampler, min(batch, trials - done)))
                 for k, values in enumerate(np.sort(seen.T)):
                     count[:, k] += values.searchsorted(self._thresholds[:, k], side="right")
         return Rates.of(counts.reshape(2, -1), trials, level)
@@ -112,10 +112,35 @@ class Attack:
         gap = np.abs(with_user.mean(0) - without.mean(0))
         return float((gap / np.maximum(spread, 1e-6 * gap)).max())
 
+    def _learn(self, without: Array, with_user: Array) -> None:
+        self._centre = without.mean(0)
+        gap = with_user.mean(0) - self._centre
+        if len(gap) <= _CORRELATED:
+            self._whiten = whitening(without)
+            learned = self._whiten @ (gap @ self._whiten)
+        else:
+            self._whiten = 1 / _spreads(without.var(0))
+            learned = gap * self._whiten**2
+        self._axes = np.column_stack([self._neighbours.direction, learned])
+
     def _statistics(self, outputs: Array) -> Array:
+        """[trials, statistic]."""
         offsets = outputs - self._centre
-        distances = np.linalg.norm(offsets @ self._whiten, axis=1)
-        return np.column_stack([offsets @ self._axes, distances])
+        white = offsets @ self._whiten if self._whiten.ndim == 2 else offsets * self._whiten
+        return np.column_stack([offsets @ self._axes, np.linalg.norm(white, axis=1)])
+
+    def _cuts(self, seen: Array) -> Array:
+        """[threshold, statistic], from the statistics seen without the user and with it."""
+        means, spreads = seen.mean(1), seen.std(1)
+        outward = np.where(means[1] >= means[0], 1, -1) * _TAILS[:, None]
+        return np.concatenate(
+            [
+                np.quantile(np.concatenate(seen), _QUANTILES, axis=0),
+                means.mean(0, keepdims=True),
+                means[0] + outward * spreads[0],
+                means[1] - outward * spreads[1],
+            ]
+        )
 
 
 EVENTS = 3 * (len(_QUANTILES) + 1 + 2 * len(_TAILS))
@@ -123,10 +148,15 @@ EVENTS = 3 * (len(_QUANTILES) + 1 + 2 * len(_TAILS))
 
 def draw(sampler: Sampler, trials: int) -> Array:
     """Outputs with anything not finite moved far away, since that it occurs can tell as well."""
-    return np.nan_to_num(sampler(trials), nan=_FAR).clip(-_FAR, _FAR)
+    return np.fmin(sampler(trials), _FAR).clip(min=-_FAR)
 
 
 def whitening(outputs: Array) -> Array:
     """Columns that are the outputs' principal axes over their spread, quietest first."""
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(outputs.T)))
-    return axes / np.sqrt(variances.clip(min=0) + 1e-10 * variances[-1] + 1e-24)
+    return axes / _spreads(variances)
+
+
+def _spreads(variances: Array) -> Array:
+    """Standard deviations that can be divided by."""
+    return np.sqrt(variances.clip(min=0) + 1e-10 * variances.max() + 1e-24)

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 
 class Audit(BaseModel):
-    """What an attack on one release proves. docs/privacy.md describes each field."""
+    """What an attack on one release proves. docs/audits.md describes each field."""
 
     epsilon_claimed: float
     epsilon_lower: float
@@ -22,3 +22,4 @@ class Audit(BaseModel):
     allowed_hit_rate: float
     resolution: float
     curve: list[tuple[float, float]]
+    notes: list[str] = []

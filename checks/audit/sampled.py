@@ -123,7 +123,7 @@ def _attack(claim: Claim, config: Config, trials: int) -> _Attacked:
         rows = {"weights": weights[:-1], "centers": centers and centers[:-1]}
     neighbour = config.model_copy(update={"objective": objective.model_copy(update=rows)})
     streams = np.random.SeedSequence(config.seed, spawn_key=(trials,)).spawn(2)
-    divisor = {"realised_divisor": reading.realised_divisor}
+    divisor: dict[str, Any] = {"realised_divisor": reading.realised_divisor}
     neighbours = Neighbours(
         simulated_sampler(neighbour, streams[0], last_is_absent=not rows, **divisor),
         simulated_sampler(config, streams[1], **divisor),

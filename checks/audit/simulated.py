@@ -7,17 +7,34 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedbound.checks.audit import probes
 from fedbound.checks.audit.attack import Sampler
-from fedbound.checks.audit.probes import SIZES
-from fedbound.checks.audit.release import Target
+from fedbound.checks.audit.family import Family, Target
+from fedbound.checks.audit.probes import Probe
+from fedbound.checks.audit.support import SupportAttack
 from fedbound.checks.evidence import Array
 from fedbound.sim.config import Config, Objective, Protocol
 from fedbound.sim.devices import threads
 from fedbound.sim.draws import Cohort, RandomDraws
+from fedbound.sim.problem import Indices
 from fedbound.sim.problems import build_problem
 from fedbound.sim.simulation import bind
 
 _START = 64.0
+_FAR_CENTRE = -1e38  # which no local step reaches, so the gradient stays as it is
+
+_PLAIN: dict[str, dict[str, Any]] = {
+    "noise at the clients": {"noise_at": "clients"},
+    "noise at the server": {"noise_at": "server"},
+}
+# `blur` is λη_l here.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "LUS by utility": {"sparsity": 0.5},
+    "LUS by magnitude": {"sparsity": 0.5, "sparsity_score": "magnitude", "noise_at": "server"},
+    "three local steps": {"local_steps": 3},
+    "BLUR": {"local_steps": 3, "blur": 0.5, "noise_at": "server"},
+    "BLUR and LUS": {"local_steps": 3, "blur": 0.5, "blur_gate": "always", "sparsity": 0.5},
+}
 
 
 def sending(
@@ -38,37 +55,36 @@ def sending(
     return Config(objective=objective, protocol=rules, device="cpu")
 
 
-class _WithoutLast(RandomDraws):
-    """Poisson sampling at the same rate, from a population that lacks the last client."""
-
-    def cohort(self, t: int) -> Cohort:
-        drawn = super().cohort(t)
-        return drawn._replace(present=drawn.present & (drawn.clients < self.problem.clients - 1))
-
-
 def simulated_sampler(
     config: Config,
     stream: np.random.SeedSequence,
     *,
     last_is_absent: bool = False,
     realised_divisor: bool = False,
+    turns: Indices | None = None,
 ) -> Sampler:
     """An output is the steps of all the run's rounds, which is what its models give away.
 
     `realised_divisor` rescales each step as if the sum were divided by the cohort's size.
+    `turns` takes the place of sampling: it gives the one round in which each client takes part.
     """
     config = config.model_copy(update={"engine": "batched"})
     problem, protocol = build_problem(config, device=torch.device("cpu")), config.protocol
-    draws = _WithoutLast if last_is_absent else RandomDraws
     seeds = count(int(stream.generate_state(1, np.uint64)[0]))
 
     @threads(1)
     @torch.inference_mode()
     def sample(trials: int) -> Array:
-        run = bind(config, problem, draws(problem, protocol, next(seeds), trials))
+        run = bind(config, problem, RandomDraws(problem, protocol, next(seeds), trials))
         x, steps = run.start(), []
         for t in range(protocol.rounds):
             cohort = run.draws.cohort(t)
+            if last_is_absent:  # Poisson sampling at the same rate, from a smaller population
+                stays = cohort.clients < problem.clients - 1
+                cohort = cohort._replace(present=cohort.present & stays)
+            if turns is not None:
+                clients = np.tile(np.flatnonzero(turns == t), (trials, 1))
+                cohort = Cohort(clients, np.ones(clients.shape, bool), None)
             round_ = run.round(t, x, cohort)
             step = round_.next_x - x
             if realised_divisor:
@@ -83,12 +99,60 @@ def simulated_sampler(
 
 
 def own_targets(clip_norm: float, noise_multiplier: float, seed: int) -> list[Target]:
-    """One release with the noise added by the clients, and one with it added by the server."""
-    streams = np.random.SeedSequence(seed)
+    """Plain rounds, with the noise added by the clients and with it added by the server."""
+    return _targets(_PLAIN, clip_norm, noise_multiplier, np.random.SeedSequence(seed))
 
-    def target(noise_at: str, updates: Array, _example_counts: list[int]) -> Sampler:
-        rules = {"rounds": 1, "cohort_size": len(updates), "noise_multiplier": noise_multiplier}
-        config = sending(updates, SIZES, clip_norm, noise_at=noise_at, **rules)
-        return simulated_sampler(config, streams.spawn(1)[0])
 
-    return [partial(target, "clients"), partial(target, "server")]
+def own_families(clip_norm: float, noise_multiplier: float, seed: int) -> list[Family]:
+    """The further probes on plain rounds, and the plain ones on each of the protocol's options."""
+    streams = np.random.SeedSequence(seed, spawn_key=(0,))  # apart from those of `own_targets`
+    plain = _targets(_PLAIN, clip_norm, noise_multiplier, streams)
+    options = _targets(_OPTIONS, clip_norm, noise_multiplier, streams)
+    both = [plain[0], options[-1]]
+    return [
+        *(Family(probes.plain, [target], 1 / 40, SupportAttack) for target in options),
+        Family(probes.one_entry, plain, 1 / 40, SupportAttack),
+        Family(probes.carried_over, both, 1 / 300),
+        Family(probes.consecutive, both, 1 / 300),
+        Family(probes.wide, plain[:1], 1 / 1000, SupportAttack),
+        Family(probes.non_finite, both, 1 / 1000),
+    ]
+
+
+def _targets(
+    settings: dict[str, dict[str, Any]],
+    clip_norm: float,
+    noise_multiplier: float,
+    streams: np.random.SeedSequence,
+) -> list[Target]:
+    def sampler(rules: dict[str, Any], probe: Probe) -> Sampler:
+        cohorts = [updates for updates, _ in probe.calls]
+        turns = np.repeat(np.arange(len(cohorts)), [len(updates) for updates in cohorts])
+        rules = rules | {
+            "rounds": len(cohorts),
+            "cohort_size": len(probe.updates),
+            "noise_multiplier": noise_multiplier,
+            "blur": rules.get("blur", 0) / clip_norm,
+        }
+        config = _sending_anything(np.concatenate(cohorts), probe.sizes, clip_norm, rules)
+        with np.errstate(over="ignore"):  # to infinity, in float32
+            return simulated_sampler(
+                config, streams.spawn(1)[0], turns=turns if len(cohorts) > 1 else None
+            )
+
+    return [
+        Target(partial(sampler, rules), f"simulator: {name}") for name, rules in settings.items()
+    ]
+
+
+def _sending_anything(
+    updates: Array, tensor_sizes: list[int], clip_norm: float, rules: dict[str, Any]
+) -> Config:
+    """As `sending`, but over several local steps, and with numbers that no config may hold."""
+    config = sending(np.zeros(updates.shape), tensor_sizes, clip_norm, **rules)
+    assert config.objective is not None
+    rows = {
+        "weights": (0.0 - updates / config.protocol.local_steps).tolist(),
+        "centers": np.full(updates.shape, _FAR_CENTRE).tolist(),
+    }
+    return config.model_copy(update={"objective": config.objective.model_copy(update=rows)})

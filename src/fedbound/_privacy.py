@@ -1,6 +1,5 @@
 """The privacy commands as functions. Neither imports torch, unless the simulator is audited."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
@@ -79,7 +78,8 @@ def audit(
     `mechanism(updates, example_counts)`, or "file.py:name" for it, takes a list of NumPy arrays
     for each client and returns their private mean as one such list. The default is the simulator's
     own, whose draws `seed` fixes. `trials` is for each of the two inputs: by default 1,500,000 of
-    the simulator, and 40,000 of a function.
+    the simulator, and 40,000 of a function. The probes of the noise's shape, of state kept
+    between calls and of non-finite updates each get a further share of that number.
     """
     protocol = _protocol(clip_norm=clip_norm, noise_multiplier=noise_multiplier, delta=delta)
     if not protocol.sigma:
@@ -91,15 +91,17 @@ def audit(
     from fedbound.checks.audit.release import audit_release
 
     if mechanism is None:
-        from fedbound.checks.audit.simulated import own_targets
+        from fedbound.checks.audit.simulated import own_families, own_targets
 
         targets, usual = own_targets(protocol.clip_norm, protocol.sigma, seed), 1_500_000
+        further = own_families(protocol.clip_norm, protocol.sigma, seed)
     else:
-        from fedbound.checks.audit.foreign import foreign_sampler
+        from fedbound.checks.audit.foreign import foreign_families, foreign_target
 
         aggregate = load_callable(mechanism) if isinstance(mechanism, str) else mechanism
-        targets, usual = [partial(foreign_sampler, aggregate, protocol.clip_norm)], 40_000
-    return audit_release(targets, protocol.sigma, protocol.delta, int(trials or usual))
+        targets, usual = [foreign_target(aggregate, protocol.clip_norm)], 40_000
+        further = foreign_families(targets[0])
+    return audit_release(targets, protocol.sigma, protocol.delta, int(trials or usual), further)
 
 
 def _protocol(**keys: Any) -> Protocol:
