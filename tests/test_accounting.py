@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_ndtr, ndtr
 
+from fedbound.theory import atoms, composition
 from fedbound.theory.accounting import Mechanism
 
 
@@ -54,7 +55,6 @@ def test_fixed_size_cohorts_have_twice_the_sensitivity():
     spent = mechanism.spend(1000, 1e-5)
     assert 47.39 < spent.epsilons[-1] < 171.2
     assert (spent.accountant, spent.adjacency) == ("PLD", "replace one user")
-    assert mechanism._by_renyi(1000, 1e-5) == pytest.approx(171.15, abs=0.01)
 
 
 @pytest.mark.parametrize(("q", "sigma"), [(0.04, 1), (0.5, 4), (0.9, 0.7)])
@@ -123,3 +123,51 @@ def test_little_noise_gives_a_large_finite_epsilon(sigma):
 
 def test_no_noise_is_not_private():
     assert spend(0.1, 0, 3).epsilons.tolist() == [math.inf] * 3
+
+
+def epsilon(q, sigma, rounds, delta, sampling="poisson"):
+    mechanism = Mechanism(
+        sampling=sampling, clients=10**12, cohort_size=round(q * 10**12), noise_multiplier=sigma
+    )
+    return mechanism.epsilon(round(rounds), delta).epsilon
+
+
+def test_one_more_round_among_a_hundred_million_users_adds_almost_nothing():
+    """prv-accountant gives 0.114 for both."""
+    before, after = (epsilon(5e-5, 0.8, rounds, 1e-9) for rounds in (10_000, 10_001))
+    assert 0.113 < before < after < min(0.117, 1.001 * before)
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "fixed"])
+@pytest.mark.parametrize(
+    ("rest", "name", "ends"),
+    [
+        ({"q": 0.01, "sigma": 1, "delta": 1e-5}, "rounds", (9000, 45_000)),
+        ({"sigma": 1, "rounds": 128, "delta": 1e-7}, "q", (2e-4, 1.2e-3)),
+        ({"q": 0.01, "rounds": 64, "delta": 1e-8}, "sigma", (9000, 900)),
+        ({"q": 0.01, "sigma": 1, "rounds": 128}, "delta", (1.2e-9, 2e-10)),
+    ],
+)
+def test_epsilon_rises_smoothly_from_one_method_to_the_other(rest, name, ends, sampling):
+    values = np.geomspace(*ends, 6)
+    found = [epsilon(**rest, **{name: value}, sampling=sampling) for value in values]
+    slopes = np.diff(np.log(found)) / abs(np.log(values[1] / values[0]))
+    assert slopes.min() > 0
+    assert np.abs(np.diff(np.log(slopes))).max() < 0.2
+
+
+@pytest.mark.parametrize("delta", [1e-3, 1e-12, 1e-30])
+@pytest.mark.parametrize(("sigma", "rounds"), [(0.05, 3), (2, 1), (30, 777), (1e4, 10**6)])
+def test_atoms_stay_just_above_the_gaussian_formula(sigma, rounds, delta):
+    found = composition.epsilon(atoms.fixed_size_round(sigma, 1 - 1e-12), rounds, delta)
+    together = sigma / math.sqrt(rounds)
+    assert gaussian_delta(together, found) <= delta < gaussian_delta(together, found / 1.03)
+
+
+@pytest.mark.parametrize(("q", "sigma", "rounds"), [(0.04, 1, 1000), (0.5, 0.6, 5), (2e-3, 3, 90)])
+def test_atoms_agree_with_dp_accounting_where_both_work(q, sigma, rounds):
+    event = dp.PoissonSampledDpEvent(q, dp.GaussianDpEvent(sigma))
+    fine = dp.pld.PLDAccountant(value_discretization_interval=1e-4 * min(1, 50 * q))
+    expected = fine.compose(event, rounds).get_epsilon(1e-6)
+    found = composition.epsilon(atoms.poisson_round(sigma, q), rounds, 1e-6)
+    assert expected * 0.999 <= found <= expected * 1.02

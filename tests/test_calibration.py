@@ -36,9 +36,9 @@ def test_a_target_is_never_overshot_and_nearly_met(sampling, target):
     assert 0.999 * target < found.epsilon(1000, 1e-5).epsilon <= target
 
 
-def test_a_small_target_is_met_at_a_delta_too_small_for_the_pld():
+def test_a_small_target_is_met_at_a_delta_too_small_for_the_fft():
     epsilon, accountant = calibrate(mechanism(1000, 40), 10, 1e-18, 0.01).epsilon(10, 1e-18)
-    assert (0.00999 < epsilon <= 0.01, accountant) == (True, "RDP")
+    assert (0.00999 < epsilon <= 0.01, accountant) == (True, "PLD")
 
 
 def test_the_command_goes_both_ways():

@@ -1,9 +1,13 @@
-"""The ε that a run really spends, by dp-accounting. Every approximation errs upward."""
+"""The ε that a run really spends. Every approximation errs upward.
+
+The privacy loss distribution (PLD) is composed in one of two ways. dp-accounting's FFT on an even
+grid is quick and, in common settings, tight. The atoms of `atoms.py` are tight everywhere.
+"""
 
 import logging
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf, sqrt
+from math import inf, log, sqrt
 from typing import Literal, NamedTuple
 
 import dp_accounting as dp
@@ -12,24 +16,21 @@ from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
 from numpy.typing import NDArray
 
-from fedbound.theory import privacy_loss
+from fedbound.theory import atoms, composition, privacy_loss
 
 _Array = NDArray[np.float64]
 
-# A PLD is composed by FFT, whose rounding grows with the rounds and must stay far below δ.
-_SMALLEST_PLD_DELTA = 1e-10
-_PLD_DELTA_PER_ROUND = 1e-13
-_PLD_ROUNDING = 1e-14  # taken off δ for each round
+_AUDITED_DELTA = 1e-10  # the smallest that `deltas` resolves
+_FFT_ROUNDING = 1e-14  # taken off δ for each round
 _LEAST_SPARE = 2e-16  # any less is lost in the rounding, and the tails are then never cut
 _GRID_POINTS = 100_000
 _GRID_POINTS_BY_ROUND = 10_000  # the earlier rounds take hundreds of compositions
-_COARSEST_GRID = 50.0
+_COARSEST_GRID = 50.0  # beyond this, they too get the full number of points
 # Above the rounding of one round's Rényi divergence, which could otherwise come out as 0.
 _RDP_ROUNDING = 1e-14
 _ROUGH_ORDERS = [1.1, 1.3, 1.6, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024]
-_HIGH_ORDERS = [2**k for k in range(11, 15)]  # an ε near 0.01 needs them at a small δ
 
-# The RDP accountant warns about each order that it skips; skipping one only raises ε.
+# The RDP accountant warns about each order that it skips; skipping one only coarsens the grid.
 logging.getLogger("absl").addFilter(lambda record: "failed to converge" not in str(record.msg))
 
 
@@ -72,27 +73,26 @@ class Mechanism:
         unsampled = self._unsampled(rounds, delta)
         if self.rate == 1:
             return Spent(unsampled, "exact Gaussian")
-        best = Spent(unsampled, "unsampled Gaussian")
-        one_round = self._one_round(rounds) if _pld_resolves(rounds, delta) else None
-        if one_round is not None:
-            losses = privacy_loss.composed(one_round, rounds, _spare(rounds, delta))
-            pld = privacy_loss.epsilon_of(losses, delta - rounds * _PLD_ROUNDING, unsampled)
-            best = min(best, Spent(pld, "PLD"))
-        # RDP is the looser analysis, and slow, unless the PLD's grid is too coarse for the case.
-        if best.accountant != "PLD" or best.epsilon > _from_renyi(self._rough_renyi, rounds, delta):
-            best = min(best, Spent(self._by_renyi(rounds, delta), "RDP"))
-        return best
+        share, pld = self._fft_share(rounds, delta), 0.0
+        if share > 0:
+            losses = privacy_loss.composed(self._one_round(rounds), rounds, _spare(rounds, delta))
+            by_fft = privacy_loss.epsilon_of(losses, delta - rounds * _FFT_ROUNDING, unsampled)
+            pld += share * min(by_fft, unsampled)
+        if share < 1:
+            pld += (1 - share) * composition.epsilon(self._atoms, rounds, delta)
+        return Spent(unsampled, "unsampled Gaussian") if pld >= unsampled > 0 else Spent(pld, "PLD")
 
     def spend(self, rounds: int, delta: float) -> Guarantee:
         """The guarantee after each of `rounds` rounds. The last is exactly `epsilon`'s."""
         last, accountant = self.epsilon(rounds, delta)
         marks = _accounted_rounds(rounds)
-        if accountant == "PLD":
-            earlier = self._by_pld(marks[:-1], delta, rounds, last)
-        elif accountant == "RDP":
-            earlier = [self._by_renyi(t, delta) for t in marks[:-1]]
-        else:
+        if accountant != "PLD":
             earlier = [self._unsampled(t, delta) if last < inf else inf for t in marks[:-1]]
+        elif self._fft_share(rounds, delta) == 1:
+            earlier = self._by_fft(marks[:-1], delta, rounds, last)
+        else:
+            each = [composition.Composition(one).epsilons(marks[:-1], delta) for one in self._atoms]
+            earlier = np.max(each, axis=0).tolist()
         # ε only grows with the rounds, so a later mark's value is valid for an earlier round.
         epsilons = np.minimum.accumulate([last, *earlier[::-1]])[::-1]
         by_round = epsilons[np.searchsorted(marks, np.arange(1, rounds + 1))]
@@ -100,11 +100,14 @@ class Mechanism:
 
     def deltas(self, rounds: int, epsilons: _Array) -> _Array:
         """δ at each of the ascending `epsilons`: the whole claim, for an audit to test."""
-        one_round = None if self.rate == 1 else self._one_round(rounds)
-        if one_round is None:
+        if self.rate == 1:
             return GaussianPrivacyLoss(self._sigma / sqrt(rounds)).get_delta_for_epsilon(epsilons)
-        losses = privacy_loss.composed(one_round, rounds, _spare(rounds, _SMALLEST_PLD_DELTA))
-        return losses.get_delta_for_epsilon(epsilons)
+        if self._fft_share(rounds, 1e-5) == 1:
+            spare = _spare(rounds, _AUDITED_DELTA)
+            losses = privacy_loss.composed(self._one_round(rounds), rounds, spare)
+            return losses.get_delta_for_epsilon(epsilons)
+        each = [composition.Composition(one).after(rounds) for one in self._atoms]
+        return np.array([min(max(one.delta(e) for one in each), 1) for e in epsilons])
 
     @property
     def _sigma(self) -> float:
@@ -118,29 +121,36 @@ class Mechanism:
         # The root finder can stop on either side of the root.
         return float(exact and exact * (1 + 1e-9) + 2e-12)
 
-    def _by_renyi(self, rounds: int, delta: float) -> float:
-        return _from_renyi(self._renyi, rounds, delta)
+    def _fft_share(self, rounds: int, delta: float) -> float:
+        """The FFT's weight in ε: 1 within its limits, and fading to 0 a factor of 4 beyond them.
+
+        A weighted mean of two bounds is a bound, and unlike a switch it leaves no step in ε.
+        """
+        strains = (
+            rounds / 1e4,  # the grid's bias adds up over the rounds
+            max(1e-9, rounds * 1e-12) / delta,  # so does the FFT's rounding
+            1e-3 / self.rate,  # the grid is coarse for most of one round's losses
+            self._sigma / 1e3,  # likewise
+            (0.06 / self._sigma) ** 2,  # the losses span more than the grid can
+            delta / (0.1 * self.rate * rounds),  # ε is about to fall to 0, below the grid's step
+        )
+        return max(1 - sum(log(strain, 4) for strain in strains if strain > 1), 0)
 
     @cached_property
-    def _renyi(self) -> dp.rdp.RdpAccountant:
+    def _atoms(self) -> list[atoms.Atoms]:
+        """One round, in each direction of adjacency."""
         if self.sampling == "poisson":
-            return self._poisson_renyi([*dp.rdp.RdpAccountant().orders, *_HIGH_ORDERS])
-        noise = dp.GaussianDpEvent(self._sigma)
-        event = dp.SampledWithoutReplacementDpEvent(self.clients, self.cohort_size, noise)
-        replace_one = dp.NeighboringRelation.REPLACE_ONE
-        return dp.rdp.RdpAccountant(neighboring_relation=replace_one).compose(event)
+            return atoms.poisson_round(self._sigma, self.rate)
+        return atoms.fixed_size_round(self._sigma, self.rate)
 
     @cached_property
     def _rough_renyi(self) -> dp.rdp.RdpAccountant:
         """For the size of ε only: it is no bound for fixed-size cohorts."""
-        return self._poisson_renyi(_ROUGH_ORDERS)
-
-    def _poisson_renyi(self, orders: list[float]) -> dp.rdp.RdpAccountant:
         event = dp.PoissonSampledDpEvent(self.rate, dp.GaussianDpEvent(self._sigma))
-        return dp.rdp.RdpAccountant(orders).compose(event)
+        return dp.rdp.RdpAccountant(_ROUGH_ORDERS).compose(event)
 
-    def _one_round(self, rounds: int, points: int = _GRID_POINTS) -> PrivacyLossDistribution | None:
-        """On a grid fine enough for `rounds` of it, in bounded memory; None if there is none.
+    def _one_round(self, rounds: int, points: int = _GRID_POINTS) -> PrivacyLossDistribution:
+        """On a grid fine enough for `rounds` of it, in bounded memory.
 
         The grid does not depend on δ, so that ε never rises with δ.
         """
@@ -148,16 +158,16 @@ class Mechanism:
         spread = self.rate * sqrt(np.expm1(min(self._sigma**-2, 100)))  # of one round's loss
         fine = min(rough / max(100 * sqrt(rounds), 2000), spread / 20, 1)
         one_round_span = 1 / (2 * self._sigma**2) + 10 / self._sigma
-        grid = max(fine, max(rough, one_round_span) / points)
+        span = max(rough, one_round_span)
+        grid = max(fine, span / points)
         if grid > _COARSEST_GRID:
-            return None
+            grid = span / _GRID_POINTS
         if self.sampling == "poisson":
             return privacy_loss.poisson_round(self._sigma, self.rate, grid)
         return privacy_loss.fixed_size_round(self._sigma, self.rate, grid)
 
-    def _by_pld(self, marks: list[int], delta: float, rounds: int, last: float) -> list[float]:
-        one_round = self._one_round(rounds, _GRID_POINTS_BY_ROUND) or self._one_round(rounds)
-        assert one_round is not None
+    def _by_fft(self, marks: list[int], delta: float, rounds: int, last: float) -> list[float]:
+        one_round = self._one_round(rounds, _GRID_POINTS_BY_ROUND)
         strides = np.diff([0, *marks]).tolist()
         spare = _spare(rounds, delta)
         stretches = {n: privacy_loss.composed(one_round, n, spare) for n in set(strides)}
@@ -169,13 +179,9 @@ class Mechanism:
             # ε seldom grows faster than the rounds, and a near guess saves most of the search.
             guess = (epsilons[-1], epsilons[-1] * mark / (mark - stride)) if epsilons else None
             epsilons.append(
-                privacy_loss.epsilon_of(spent, delta - mark * _PLD_ROUNDING, last, guess)
+                privacy_loss.epsilon_of(spent, delta - mark * _FFT_ROUNDING, last, guess)
             )
         return epsilons
-
-
-def _pld_resolves(rounds: int, delta: float) -> bool:
-    return delta >= max(_SMALLEST_PLD_DELTA, rounds * _PLD_DELTA_PER_ROUND)
 
 
 def _spare(rounds: int, delta: float) -> float:

@@ -33,8 +33,13 @@ def calibrate(mechanism: Mechanism, rounds: int, delta: float, target: float) ->
         return 0.0 if abs(gap) < 2e-4 else gap
 
     # Start from the noise that is enough without sampling, and lower it until it is too little.
-    enough = 2.01 * math.sqrt(rounds) * dp.get_sigma_gaussian(target, delta)
-    high = low = _rounded(min(max(enough, least), most))
+    one_release = dp.get_sigma_gaussian(target, delta)
+    rungs = [_rounded(min(max(2.01 * math.sqrt(rounds) * one_release, least), most))]
+    # The first steps are skipped on the central limit's word, and retraced if it was wrong.
+    likely = math.log1p((one_release * mechanism.rate) ** -2 / rounds) ** -0.5
+    while rungs[-1] / 4 > max(3 * likely, least):
+        rungs.append(_rounded(rungs[-1] / 4))
+    high = low = next((sigma for sigma in rungs[::-1] if excess(sigma) < 0), rungs[0])
     while excess(low) < 0 and low > least:
         high, low = low, _rounded(max(least, low / 4))
     if excess(high) < 0 < excess(low):
