@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from aggregators import MAIN, RELATED, Correct, having
 
 import fedbound
 from fedbound.analysis import wording
@@ -17,6 +16,7 @@ from fedbound.sim import mechanism
 from fedbound.sim.protocol import Federated
 from fedbound.theory.tradeoff import EPSILONS, TradeOff
 
+from aggregators import MAIN, RELATED, Correct, having
 from mutants import CLIP, FAULTS, SCALE, Fault, planted
 
 CLAIMED = TradeOff(gaussian(1).deltas(1, EPSILONS))
@@ -155,6 +155,6 @@ def test_a_fault_that_needs_one_of_the_simulators_options_is_flagged(fault, prob
     ],
 )
 def test_the_simulator_gets_non_finite_updates_and_consecutive_rounds(fault, kind):
-    (family,) = (family for family in own_families(3, 1, 0) if family.probes is kind)
+    families = [family for family in own_families(3, 1, 0) if family.probes is kind]
     with planted(fault):
-        assert Auditor(1, CLAIMED).further(family, 1000, LEVEL / 50).lead > 0
+        assert min(Auditor(1, CLAIMED).further(f, 1000, LEVEL / 50).lead for f in families) > 0

@@ -18,6 +18,7 @@ from fedbound.sim.devices import threads
 from fedbound.sim.draws import Cohort, RandomDraws
 from fedbound.sim.problem import Indices
 from fedbound.sim.problems import build_problem
+from fedbound.sim.secret import Secret
 from fedbound.sim.simulation import bind
 
 _START = 64.0
@@ -35,6 +36,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "BLUR": {"local_steps": 3, "blur": 0.5, "noise_at": "server"},
     "BLUR and LUS": {"local_steps": 3, "blur": 0.5, "blur_gate": "always", "sparsity": 0.5},
 }
+_SECRET: dict[str, dict[str, Any]] = {"secret noise": {"secret": True}}
 
 
 def sending(
@@ -62,11 +64,13 @@ def simulated_sampler(
     last_is_absent: bool = False,
     realised_divisor: bool = False,
     turns: Indices | None = None,
+    secret: bool = False,
 ) -> Sampler:
     """An output is the steps of all the run's rounds, which is what its models give away.
 
     `realised_divisor` rescales each step as if the sum were divided by the cohort's size.
     `turns` takes the place of sampling: it gives the one round in which each client takes part.
+    `secret` draws by the generator of private runs, under keys that `stream` fixes.
     """
     config = config.model_copy(update={"engine": "batched"})
     problem, protocol = build_problem(config, device=torch.device("cpu")), config.protocol
@@ -75,7 +79,9 @@ def simulated_sampler(
     @threads(1)
     @torch.inference_mode()
     def sample(trials: int) -> Array:
-        run = bind(config, problem, RandomDraws(problem, protocol, next(seeds), trials))
+        seed = next(seeds)
+        key = Secret(seed.to_bytes(16)) if secret else None
+        run = bind(config, problem, RandomDraws(problem, protocol, seed, trials, key))
         x, steps = run.start(), []
         for t in range(protocol.rounds):
             cohort = run.draws.cohort(t)
@@ -108,10 +114,13 @@ def own_families(clip_norm: float, noise_multiplier: float, seed: int) -> list[F
     streams = np.random.SeedSequence(seed, spawn_key=(0,))  # apart from those of `own_targets`
     plain = _targets(_PLAIN, clip_norm, noise_multiplier, streams)
     options = _targets(_OPTIONS, clip_norm, noise_multiplier, streams)
+    secret = _targets(_SECRET, clip_norm, noise_multiplier, streams)
     both = [plain[0], options[-1]]
     return [
         *(Family(probes.plain, [target], 1 / 40, SupportAttack) for target in options),
         Family(probes.one_entry, plain, 1 / 40, SupportAttack),
+        Family(probes.one_entry, secret, 1 / 40, SupportAttack),
+        Family(probes.consecutive, secret, 1 / 300),
         Family(probes.carried_over, both, 1 / 300),
         Family(probes.consecutive, both, 1 / 300),
         Family(probes.wide, plain[:1], 1 / 1000, SupportAttack),
@@ -134,10 +143,14 @@ def _targets(
             "noise_multiplier": noise_multiplier,
             "blur": rules.get("blur", 0) / clip_norm,
         }
+        secret = rules.pop("secret", False)
         config = _sending_anything(np.concatenate(cohorts), probe.sizes, clip_norm, rules)
         with np.errstate(over="ignore"):  # to infinity, in float32
             return simulated_sampler(
-                config, streams.spawn(1)[0], turns=turns if len(cohorts) > 1 else None
+                config,
+                streams.spawn(1)[0],
+                turns=turns if len(cohorts) > 1 else None,
+                secret=secret,
             )
 
     return [
