@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 
-from fedbound.checks.audit.result import Audit
-from fedbound.checks.results import Result, Verdicts
-from fedbound.sim.folder import Summary
+from fedbound.checks.judging.results import Result, Verdicts
+from fedbound.checks.privacy.audit.result import Audit
+from fedbound.sim.store.folder import Summary
 
 FINDINGS = {
     "slip": "A probable slip of typesetting or transcription",

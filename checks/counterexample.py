@@ -6,15 +6,15 @@ from pathlib import Path
 
 import tomli_w
 
-from fedbound.checks.accounted import calibrated
-from fedbound.checks.claim import Claim, Verdict
-from fedbound.checks.examiner import Examiner
-from fedbound.checks.experiment import Experiment
+from fedbound.checks.judging.claim import Claim, Verdict
+from fedbound.checks.judging.results import Result
+from fedbound.checks.judging.sides import ClaimError, OutOfScope
+from fedbound.checks.privacy.accounted import calibrated
 from fedbound.checks.procedures import own_procedure
-from fedbound.checks.results import Result
-from fedbound.checks.sides import ClaimError, OutOfScope
-from fedbound.sim.config import CONFIG_FORMAT, Config
-from fedbound.sim.config_file import compact_toml
+from fedbound.checks.search.examiner import Examiner
+from fedbound.checks.search.experiment import Experiment
+from fedbound.sim.config.file import compact_toml
+from fedbound.sim.config.run import CONFIG_FORMAT, Config
 from fedbound.sim.errors import InputError
 
 _MOST_WORK = 2**20

@@ -3,17 +3,17 @@
 import zlib
 from collections import Counter
 
-from fedbound.checks.claim import Claim, Verdict
 from fedbound.checks.counterexample import counterexample_text
-from fedbound.checks.examiner import MOST_CONFIRMATIONS
+from fedbound.checks.judging.claim import Claim, Verdict
+from fedbound.checks.judging.results import Result
+from fedbound.checks.judging.sides import ClaimError
+from fedbound.checks.judging.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
+from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.checks.regimes import REGIMES
-from fedbound.checks.results import Result
-from fedbound.checks.search import Budget, Search, Trial
-from fedbound.checks.sides import ClaimError
-from fedbound.checks.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
-from fedbound.checks.vacuity import says_nothing
-from fedbound.sim.devices import threads
+from fedbound.checks.search.climb import Budget, Search, Trial
+from fedbound.checks.search.examiner import MOST_CONFIRMATIONS
+from fedbound.checks.search.regimes import REGIMES
+from fedbound.sim.compute.devices import threads
 
 
 def false_alarm_level(claims: int) -> float:

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fedbound.checks.audit.sampled import audit_claim, audit_instance
-from fedbound.checks.claim import Claim
 from fedbound.checks.exact import trials
-from fedbound.checks.results import Result
-from fedbound.checks.sides import OutOfScope
-from fedbound.checks.statistics import FEWEST_INSTANCES
-from fedbound.sim.config import Config
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.results import Result
+from fedbound.checks.judging.sides import OutOfScope
+from fedbound.checks.judging.statistics import FEWEST_INSTANCES
+from fedbound.checks.privacy.audit.sampled import audit_claim, audit_instance
+from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
-from fedbound.sim.folder import RunFolder
+from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
 

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedbound.checks import statistics
-from fedbound.checks.claim import Claim, Verdict
-from fedbound.checks.evidence import Evidence, NotMeasured
-from fedbound.checks.judge import Reading, read
+from fedbound.checks.judging import statistics
+from fedbound.checks.judging.claim import Claim, Verdict
+from fedbound.checks.judging.evidence import Evidence, NotMeasured
+from fedbound.checks.judging.judge import Reading, read
+from fedbound.checks.judging.results import Result, Verdicts
+from fedbound.checks.judging.sides import ClaimError, OutOfScope, Sides, evaluate, rests_on
+from fedbound.checks.judging.stored import stored_evidence, with_estimates
+from fedbound.checks.judging.tally import narrower_tallies, tally
+from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.checks.results import Result, Verdicts
-from fedbound.checks.sides import ClaimError, OutOfScope, Sides, evaluate, rests_on
-from fedbound.checks.stored import stored_evidence, with_estimates
-from fedbound.checks.tally import narrower_tallies, tally
-from fedbound.checks.vacuity import says_nothing
-from fedbound.sim.folder import RunFolder
-from fedbound.sim.quantities import QUANTITIES, TABLES, Detail
+from fedbound.sim.measure.quantities import QUANTITIES, TABLES, Detail
+from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
 # A claim holds on a run only if its interval rules out a violation of this share of the sides.

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedbound.checks.claim import Claim
-from fedbound.checks.ledger import LEDGER
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.papers.blur_lus import LEDGER
 from fedbound.sim.errors import InputError
-from fedbound.sim.user_code import run_file
+from fedbound.sim.files.user_code import run_file
 
 MOST_CLAIMS = 1000  # keeps the false-alarm level of a whole `verify` under 1e-6
 

@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 
 import fedbound
 from fedbound._cli import app
-from fedbound.sim.config import Config, Objective
-from fedbound.sim.config_file import parse_config
-from fedbound.sim.problems import build_problem
-from fedbound.sim.quantities import Detail
-from fedbound.sim.simulation import prepare, simulate
+from fedbound.sim.config.file import parse_config
+from fedbound.sim.config.run import Config, Objective
+from fedbound.sim.measure.quantities import Detail
+from fedbound.sim.measure.simulation import prepare, simulate
+from fedbound.sim.problems.build import build_problem
 
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples" / "digits.toml"

@@ -10,7 +10,7 @@ from typing import Annotated
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
-from fedbound.sim.config_file import sections
+from fedbound.sim.config.file import sections
 
 NUMBERS = [0, 1, 2, 3, -1, 0.5, 0.999999999, 1e-6, 1e-30, 1e-45, 5e-324, -0.0, 1e30, -1e30, 1e39]
 NUMBERS += [1e6, 1e308, math.inf, math.nan, 2**31, 2**63 - 1, 2**63, 10**400]

@@ -6,8 +6,8 @@ from pathlib import Path
 import fedbound
 from fedbound import theory
 from fedbound.analysis.sweep.results import MEASURES, TEXTS
-from fedbound.sim.config_file import sections
-from fedbound.sim.quantities import QUANTITIES, Detail
+from fedbound.sim.config.file import sections
+from fedbound.sim.measure.quantities import QUANTITIES, Detail
 from fedbound.theory.assumptions import Condition
 
 ROOT = Path(__file__).parent.parent

@@ -14,15 +14,17 @@ from typing import NamedTuple
 import joblib
 
 from fedbound import theory
-from fedbound.checks.audit import sampled
 from fedbound.checks.falsify import falsify
-from fedbound.checks.ledger import LEDGER
-from fedbound.checks.search import PROFILES
-from fedbound.sim import engines, mechanism
-from fedbound.sim.draws import Draws, RandomDraws
-from fedbound.sim.protocol import Federated
-from fedbound.theory import descent, quadratic, update_error
-from fedbound.theory.accounting import Mechanism
+from fedbound.checks.papers.blur_lus import LEDGER
+from fedbound.checks.privacy.audit import sampled
+from fedbound.checks.search.climb import PROFILES
+from fedbound.sim.algorithm import engines, mechanism
+from fedbound.sim.algorithm.draws import Draws, RandomDraws
+from fedbound.sim.algorithm.simulator import Simulator
+from fedbound.sim.compute import selection
+from fedbound.theory import quadratic
+from fedbound.theory.papers.blur_lus import descent, update_error
+from fedbound.theory.privacy.accounting import Mechanism
 
 
 class Fault(NamedTuple):
@@ -50,7 +52,7 @@ PER_TENSOR = (
 )
 CLIP_FIRST = """clipped = mechanism.clip(raw, self.protocol.clip_norm)
     if mask is not None:
-        before = mechanism.norm(masked)
+        before = masked.norm(dim=-1)
         clipped = clipped._replace(update=mask * clipped.update, norm_before=before)"""
 SCALE = "scale = protocol.sigma"
 LOTS = ".random((self.replicates, clients))"
@@ -59,12 +61,12 @@ GATE = "gate = local.beyond(u, protocol.clip_norm)"
 SHARES = "+= own.sum(1)"
 
 FAULTS = {
-    "noise 10% low": Fault(Federated.round, SCALE, SCALE + " * 0.9", "eq14"),
+    "noise 10% low": Fault(Simulator.round, SCALE, SCALE + " * 0.9", "eq14"),
     "server noise 10% low": Fault(
         mechanism.server_noise, "* scale", "* scale * 0.9", "protocol-noise"
     ),
     "noise twice": Fault(
-        Federated.round,
+        Simulator.round,
         SHARES,
         SHARES + " + scale * self.draws.noise(t + 100, slots)(block)[:, 0]",
         "protocol-noise",
@@ -76,11 +78,11 @@ FAULTS = {
         mechanism.noise_shares, " | (first & (members == 0))", "", "protocol-noise"
     ),
     "noise left out of the step": Fault(
-        Federated.round, "aggregate + noise", "aggregate", "protocol-step"
+        Simulator.round, "aggregate + noise", "aggregate", "protocol-step"
     ),
-    "per-tensor clip": Fault(Federated.updates, CLIP, PER_TENSOR, "eq14"),
+    "per-tensor clip": Fault(Simulator.updates, CLIP, PER_TENSOR, "eq14"),
     "no clip": Fault(mechanism.clip, ".clamp(min=1)", ".clamp(1, 1)", "eq14"),
-    "clip before mask": Fault(Federated.updates, CLIP, CLIP_FIRST, "protocol-clip"),
+    "clip before mask": Fault(Simulator.updates, CLIP, CLIP_FIRST, "protocol-clip"),
     "biased sampler": Fault(
         RandomDraws._by_lot, LOTS, LOTS + " ** (1 + np.arange(clients) % 2 / 2)", "eq19"
     ),
@@ -88,13 +90,13 @@ FAULTS = {
         RandomDraws._by_lot, "< size / clients", "< 1.1 * size / clients", "protocol-cohort"
     ),
     "realised divisor": Fault(
-        Federated.round,
+        Simulator.round,
         "mechanism.average(total, protocol.cohort_size)",
         "total / present.sum(1, keepdim=True).clamp(min=1)",
         "eq19",
     ),
     "server step size ignored": Fault(
-        Federated.round, "protocol.server_lr * ", "", "protocol-step"
+        Simulator.round, "protocol.server_lr * ", "", "protocol-step"
     ),
     "the pull's sign": Fault(
         engines.train_batched, "(1 - protocol.blur", "(1 + protocol.blur", "eq15"
@@ -112,10 +114,10 @@ FAULTS = {
         "protocol-steps",
     ),
     "mask keeps all ties": Fault(
-        mechanism.top_mask, "above | (mask & ", "above | (mask | ", "protocol-mask"
+        selection.top_mask, "above | (mask & ", "above | (mask | ", "protocol-mask"
     ),
     "mask keeps the smallest": Fault(
-        Federated.updates, "score.abs()", "-score.abs()", "theorem2-bias"
+        Simulator.updates, "score.abs()", "-score.abs()", "theorem2-bias"
     ),
     "Eq. 14: noise 2% high": scaled(theory.eq14, "noise", 1.02, "eq14"),
     "Eq. 14: clipping dropped": scaled(theory.eq14, "clipping", 0, "eq14"),

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from fedbound.sim.data import federation_from_memory, load_federation
-from fedbound.sim.data_config import Data
+from fedbound.sim.config.data import Data
+from fedbound.sim.data.federation import federation_from_memory, load_federation
 from fedbound.sim.errors import InputError
 
 

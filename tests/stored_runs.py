@@ -10,7 +10,7 @@ from safetensors import safe_open
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from fedbound.sim.protocol import Federated
+from fedbound.sim.algorithm.simulator import Simulator
 
 TABLES = "rounds", "clients", "steps", "drift", "final"
 
@@ -18,14 +18,14 @@ TABLES = "rounds", "clients", "steps", "drift", "final"
 @contextmanager
 def interrupted_after(rounds):
     """Ctrl-C, in the round after so many."""
-    whole = Federated.round
+    whole = Simulator.round
 
     def round_(self, t, *more):
         if t == rounds:
             raise KeyboardInterrupt
         return whole(self, t, *more)
 
-    with mock.patch.object(Federated, "round", round_), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Simulator, "round", round_), pytest.raises(KeyboardInterrupt):
         yield
 
 

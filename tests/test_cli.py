@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fedbound.sim.config_file import read_config
+from fedbound.sim.config.file import read_config
 
 from builders import DIGITS, ROOT, assert_refused, command
 

@@ -11,7 +11,7 @@ import typer
 
 from fedbound._cli import app
 from fedbound.analysis.sweep.grid import parse_grid
-from fedbound.sim.config_file import parse_config
+from fedbound.sim.config.file import parse_config
 
 from builders import ROOT, command, digits
 from doc_tables import PAGES

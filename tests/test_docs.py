@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import fedbound
-from fedbound.sim.config_file import read_config
-from fedbound.sim.folder import read_run
+from fedbound.sim.config.file import read_config
+from fedbound.sim.store.folder import read_run
 
 from builders import ROOT
 from doc_tables import PAGES, regenerated

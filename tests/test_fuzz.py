@@ -24,8 +24,8 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 import fedbound
-from fedbound.sim.folder import read_run
-from fedbound.theory.accounting import Mechanism
+from fedbound.sim.store.folder import read_run
+from fedbound.theory.privacy.accounting import Mechanism
 
 from builders import command, digits, separable
 from damage import changed_bytes, changed_json, changed_tables, sweep_tables

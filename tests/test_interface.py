@@ -12,9 +12,9 @@ import typer
 import fedbound
 from fedbound._cli import app
 from fedbound.analysis.sweep.results import MEASURES, TEXTS
-from fedbound.sim.config_file import sections
-from fedbound.sim.folder import Summary
-from fedbound.sim.quantities import QUANTITIES
+from fedbound.sim.config.file import sections
+from fedbound.sim.measure.quantities import QUANTITIES
+from fedbound.sim.store.folder import Summary
 
 PINNED = Path(__file__).with_name("interface.txt")
 

@@ -22,21 +22,28 @@ from fedbound.theory.assumptions import (
     Assumption,
     StepLimit,
 )
-from fedbound.theory.convergence import eq25, eq26, eq27, eq28, theorem2
-from fedbound.theory.descent import eq18, eq19, eq20, eq21, eq21_repaired
-from fedbound.theory.drift import eq22, eq23, eq24, eq24_repaired
-from fedbound.theory.privacy import theorem1, theorem1_applies
-from fedbound.theory.quadratic import QuadraticPrediction, predict_quadratic
-from fedbound.theory.repaired import (
+from fedbound.theory.papers.blur_lus.convergence import eq25, eq26, eq27, eq28, theorem2
+from fedbound.theory.papers.blur_lus.descent import eq18, eq19, eq20, eq21, eq21_repaired
+from fedbound.theory.papers.blur_lus.drift import eq22, eq23, eq24, eq24_repaired
+from fedbound.theory.papers.blur_lus.privacy import theorem1, theorem1_applies
+from fedbound.theory.papers.blur_lus.repaired import (
     bias_bound,
     round_repaired,
     theorem2_apriori,
     theorem2_repaired,
     variance_bound,
 )
+from fedbound.theory.papers.blur_lus.unrolling import (
+    eq15,
+    eq16,
+    eq16_repaired,
+    eq17,
+    lemma2,
+    lemma2_repaired,
+)
+from fedbound.theory.papers.blur_lus.update_error import eq14
+from fedbound.theory.quadratic import QuadraticPrediction, predict_quadratic
 from fedbound.theory.setting import Setting, Terms
-from fedbound.theory.unrolling import eq15, eq16, eq16_repaired, eq17, lemma2, lemma2_repaired
-from fedbound.theory.update_error import eq14
 
 __all__ = [
     "BOUNDED_BELOW",

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from fedbound.analysis.sweep.grid import SWEEP_FORMAT, Grid
 from fedbound.analysis.sweep.results import columns
-from fedbound.sim import resume
 from fedbound.sim.errors import FolderBusy, InputError
-from fedbound.sim.lock import locked, require_unused
-from fedbound.sim.stored_json import read_json, write_json
-from fedbound.sim.stored_parquet import read_parquet, write_parquet
+from fedbound.sim.files.lock import locked, require_unused
+from fedbound.sim.files.stored_json import read_json, write_json
+from fedbound.sim.files.stored_parquet import read_parquet, write_parquet
+from fedbound.sim.store import resume
 
 GRID, RESULTS, TRIALS = "sweep.json", "results.parquet", "tuning.parquet"
 

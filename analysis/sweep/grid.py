@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 
-from fedbound.sim.config import Config
-from fedbound.sim.config_file import parse_config, parse_section, sections
+from fedbound.sim.config.file import parse_config, parse_section, sections
+from fedbound.sim.config.run import Config
+from fedbound.sim.config.section import Count, Section
 from fedbound.sim.errors import InputError
-from fedbound.sim.section import Count, Section
 
 SWEEP_FORMAT = 1
 MOST_RUNS = 10_000

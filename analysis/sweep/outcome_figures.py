@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedbound.analysis import wording
-from fedbound.analysis.illustration import Illustration
-from fedbound.analysis.plotting import literal
+from fedbound.analysis.figures.illustration import Illustration
+from fedbound.analysis.figures.plotting import literal
 from fedbound.analysis.sweep.folder import SweepFolder
 from fedbound.analysis.sweep.outcomes import outcome_measure, outcomes
 from fedbound.analysis.sweep.panels import panels

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from fedbound.checks.evidence import Array
+from fedbound.checks.judging.evidence import Array
 
 _DEPTH = 1e-6
 

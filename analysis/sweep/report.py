@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedbound.analysis.illustration import Illustration
+from fedbound.analysis.figures.illustration import Illustration
 from fedbound.analysis.sweep.folder import SweepFolder, began_pooled, read_sweep
 from fedbound.analysis.sweep.outcome_figures import illustrate_outcomes
 from fedbound.analysis.sweep.scaling_figures import illustrate_scaling

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from fedbound import theory
-from fedbound.analysis import predictions
-from fedbound.analysis.diagnosis import diagnose
+from fedbound.analysis.diagnosis import predictions
+from fedbound.analysis.diagnosis.diagnose import diagnose
 from fedbound.analysis.sweep.grid import Grid, Point
-from fedbound.checks.ledger.repaired import theorem2_repaired
-from fedbound.sim.folder import RunFolder, read_final
+from fedbound.checks.papers.blur_lus.repaired import theorem2_repaired
+from fedbound.sim.store.folder import RunFolder, read_final
 
 MEASURES = {
     "epsilon": "ε of this run alone; infinite without noise",

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.stats import t as student
 
 from fedbound.analysis.sweep.folder import SweepFolder
-from fedbound.checks.evidence import Array
+from fedbound.checks.judging.evidence import Array
 
 CONFIDENCE = 0.95
 _BEND = 1.1  # a factor

@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from fedbound.analysis import wording
-from fedbound.analysis.illustration import Illustration
-from fedbound.analysis.plotting import BLUE, GREEN, ORANGE, RED, literal
+from fedbound.analysis.figures.illustration import Illustration
+from fedbound.analysis.figures.plotting import BLUE, GREEN, ORANGE, RED, literal
 from fedbound.analysis.sweep.folder import SweepFolder
 from fedbound.analysis.sweep.panels import logarithmic, panels, set_ticks
 from fedbound.analysis.sweep.results import MEASURES

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedbound.checks import statistics
-from fedbound.checks.evidence import Array
-from fedbound.checks.judge import Outcome
-from fedbound.checks.rounding import training_error
-from fedbound.checks.sides import OutOfScope
-from fedbound.sim.config import Config
-from fedbound.sim.separable import coefficients
+from fedbound.checks.judging import statistics
+from fedbound.checks.judging.evidence import Array
+from fedbound.checks.judging.judge import Outcome
+from fedbound.checks.judging.rounding import training_error
+from fedbound.checks.judging.sides import OutOfScope
+from fedbound.sim.config.run import Config
+from fedbound.sim.problems.separable import coefficients
 from fedbound.theory.assumptions import NO_BLUR, NO_MASK
 from fedbound.theory.quadratic import predict_quadratic
 from fedbound.theory.setting import Setting

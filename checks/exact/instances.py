@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedbound.sim.config import Config
-from fedbound.sim.config_file import parse_config
+from fedbound.sim.config.file import parse_config
+from fedbound.sim.config.run import Config
 
 REPLICATES = 4096
 _ROUNDS = 8

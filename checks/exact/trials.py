@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedbound.checks import statistics
-from fedbound.checks.claim import Claim
 from fedbound.checks.exact.band import CLIPPED, QUANTITIES, Band, Forecast, Samples
 from fedbound.checks.exact.instances import REPLICATES, instances
-from fedbound.checks.experiment import Experiment
-from fedbound.checks.results import Result
-from fedbound.checks.sides import OutOfScope
-from fedbound.sim.config import Config
-from fedbound.sim.draws import RandomDraws
+from fedbound.checks.judging import statistics
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.results import Result
+from fedbound.checks.judging.sides import OutOfScope
+from fedbound.checks.search.experiment import Experiment
+from fedbound.sim.algorithm.draws import RandomDraws
+from fedbound.sim.algorithm.simulator import Part
+from fedbound.sim.compute.norms import norm
+from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
-from fedbound.sim.folder import RunFolder
-from fedbound.sim.mechanism import norm
-from fedbound.sim.protocol import Part
-from fedbound.sim.simulation import bind
+from fedbound.sim.measure.simulation import bind
+from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
 # The widest band that still means something, as a share of the prediction.

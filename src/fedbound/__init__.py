@@ -11,14 +11,14 @@ from fedbound._api import assert_claim, check, replay, report, run, verify
 from fedbound._privacy import Privacy, audit, privacy
 from fedbound._sweep import sweep
 from fedbound._train import Trained, train
-from fedbound.checks import ledger
-from fedbound.checks.audit.result import Audit
-from fedbound.checks.claim import Claim, at_most, claim, equal
-from fedbound.checks.results import Result, Verdicts
+from fedbound.checks.judging.claim import Claim, at_most, claim, equal
+from fedbound.checks.judging.results import Result, Verdicts
+from fedbound.checks.papers import blur_lus
+from fedbound.checks.privacy.audit.result import Audit
 from fedbound.sim.errors import InputError
 
 # The built-in claims by id, in the order of the proof.
-LEDGER = MappingProxyType({declared.id: declared for declared in ledger.LEDGER})
+LEDGER = MappingProxyType({declared.id: declared for declared in blur_lus.LEDGER})
 
 __all__ = [
     "LEDGER",

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from fedbound.checks.claim import Claim
-from fedbound.checks.results import Result, Verdicts, write_verdicts
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.results import Result, Verdicts, write_verdicts
 from fedbound.checks.selection import load_claims, select
-from fedbound.sim.atomic import write_whole
-from fedbound.sim.config_file import parse_config, read_config
+from fedbound.sim.config.file import parse_config, read_config
 from fedbound.sim.errors import InputError
-from fedbound.sim.lock import require_unused
+from fedbound.sim.files.atomic import write_whole
+from fedbound.sim.files.lock import require_unused
 
 AnyPath = str | os.PathLike[str]
 Claims = AnyPath | Iterable[Claim] | None
@@ -40,8 +40,8 @@ def run(
         require_unused(Path(out))
 
     from fedbound._jobs import simulate
-    from fedbound.sim.problems import build_problem
-    from fedbound.sim.resume import began_pooled
+    from fedbound.sim.problems.build import build_problem
+    from fedbound.sim.store.resume import began_pooled
 
     try:
         if pooled := began_pooled(Path(out)):
@@ -55,7 +55,7 @@ def run(
 def check(folder: AnyPath, *, claims: Claims = None) -> Verdicts:
     """Hold a run against the ledger, or against `claims`, and write its verdicts.json."""
     from fedbound.checks.run_check import check_run
-    from fedbound.sim.folder import read_run, read_summary
+    from fedbound.sim.store.folder import read_run, read_summary
 
     chosen = select(_own(claims), None)
     stored = read_run(Path(folder))
@@ -76,7 +76,7 @@ def report(*folders: AnyPath, out: AnyPath | None = None, export: AnyPath | None
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{page} is not the name of a page. End it in .html.")
 
-    from fedbound.analysis.report import render_report
+    from fedbound.analysis.report.page import render_report
 
     html = render_report(
         [Path(folder) for folder in folders], None if export is None else Path(export)

@@ -16,7 +16,7 @@ import typer
 
 from fedbound import _api, _privacy, _sweep
 from fedbound.sim.errors import InputError
-from fedbound.sim.interrupts import on_stop
+from fedbound.sim.files.interrupts import on_stop
 
 app = typer.Typer(
     help="Runs the proofs of differentially private federated learning.",

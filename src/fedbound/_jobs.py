@@ -12,25 +12,25 @@ from rich import progress as bars
 from rich.console import Console
 from torch import Tensor
 
-from fedbound.analysis import overlay
-from fedbound.checks.algebra import check_algebra
-from fedbound.checks.claim import Claim
+from fedbound.analysis.diagnosis import overlay
 from fedbound.checks.falsify import false_alarm_level, falsify
-from fedbound.checks.plan import Plan
-from fedbound.checks.results import Result, Verdicts, write_verdicts
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.results import Result, Verdicts, write_verdicts
+from fedbound.checks.papers.blur_lus.algebra import check_algebra
+from fedbound.checks.privacy.plan import Plan
 from fedbound.checks.run_check import check_run
-from fedbound.checks.search import PROFILES
-from fedbound.sim.config import Config
-from fedbound.sim.config_file import read_config
-from fedbound.sim.coverage import delta_warning
-from fedbound.sim.event_file import overlay_file
-from fedbound.sim.folder import read_run
-from fedbound.sim.journal import Accounting
-from fedbound.sim.lock import locked, require_unused
-from fedbound.sim.problem import Problem
-from fedbound.sim.problems import build_problem
-from fedbound.sim.recorder import record_run
-from fedbound.sim.resume import earlier_run
+from fedbound.checks.search.climb import PROFILES
+from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.config.file import read_config
+from fedbound.sim.config.run import Config
+from fedbound.sim.files.lock import locked, require_unused
+from fedbound.sim.problems.build import build_problem
+from fedbound.sim.store.coverage import delta_warning
+from fedbound.sim.store.event_file import overlay_file
+from fedbound.sim.store.folder import read_run
+from fedbound.sim.store.journal import Accounting
+from fedbound.sim.store.recorder import record_run
+from fedbound.sim.store.resume import earlier_run
 
 _DIGITS_RUN = "runs/digits"
 _NOTICEABLE_WORK = 10**8

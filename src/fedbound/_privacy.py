@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel
 
 from fedbound._api import require_seed
-from fedbound.checks.audit.result import Audit
-from fedbound.sim.config import Protocol
-from fedbound.sim.config_file import parse_section
+from fedbound.checks.privacy.audit.result import Audit
+from fedbound.sim.config.file import parse_section
+from fedbound.sim.config.run import Protocol
 from fedbound.sim.errors import InputError
-from fedbound.sim.user_code import load_callable
+from fedbound.sim.files.user_code import load_callable
 
 if TYPE_CHECKING:
-    from fedbound.checks.audit.foreign import Aggregate
+    from fedbound.checks.privacy.audit.foreign import Aggregate
 
 _MOST_CLIENTS = 10**12
 _TRIALS = (1000, 10**8)
@@ -51,7 +51,7 @@ def privacy(
         raise InputError(f"clients is {clients} but should be from 1 to {_MOST_CLIENTS:,}.")
     protocol.require_clients(clients)
 
-    from fedbound.checks.accounted import accounted
+    from fedbound.checks.privacy.accounted import accounted
 
     mechanism = accounted(protocol, int(clients))
     spent = mechanism.epsilon(protocol.rounds, protocol.delta)
@@ -88,15 +88,15 @@ def audit(
         raise InputError(f"trials is {trials}. Give from {_TRIALS[0]:,} to {_TRIALS[1]:,}.")
     require_seed(seed)
 
-    from fedbound.checks.audit.release import audit_release
+    from fedbound.checks.privacy.audit.release import audit_release
 
     if mechanism is None:
-        from fedbound.checks.audit.simulated import own_families, own_targets
+        from fedbound.checks.privacy.audit.simulated import own_families, own_targets
 
         targets, usual = own_targets(protocol.clip_norm, protocol.sigma, seed), 1_500_000
         further = own_families(protocol.clip_norm, protocol.sigma, seed)
     else:
-        from fedbound.checks.audit.foreign import foreign_families, foreign_target
+        from fedbound.checks.privacy.audit.foreign import foreign_families, foreign_target
 
         aggregate = load_callable(mechanism) if isinstance(mechanism, str) else mechanism
         targets, usual = [foreign_target(aggregate, protocol.clip_norm)], 40_000

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedbound._api import AnyPath
 from fedbound.analysis.sweep.grid import parse_grid
-from fedbound.sim.config_file import read_tables
+from fedbound.sim.config.file import read_tables
 from fedbound.sim.errors import InputError
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from fedbound.analysis.sweep import tuning
 from fedbound.analysis.sweep.grid import Grid, Point, Values
 from fedbound.analysis.sweep.results import Outcome, measures, table
 from fedbound.analysis.sweep.workers import Workers, dask_workers, local_workers
-from fedbound.sim.config import Config
+from fedbound.sim.config.run import Config
 from fedbound.sim.errors import FolderBusy, InputError
-from fedbound.sim.folder import read_run
-from fedbound.sim.problems import build_problem
+from fedbound.sim.problems.build import build_problem
+from fedbound.sim.store.folder import read_run
 
 _PATIENCE = 60  # seconds, for a worker that was given up for lost to let go of its folder
 

@@ -9,11 +9,11 @@ from rich.text import Text
 
 from fedbound._privacy import Privacy
 from fedbound.analysis import wording
-from fedbound.checks.audit.result import Audit
-from fedbound.checks.results import Result, Verdicts
-from fedbound.sim.coverage import coverage, delta_warning, why_void
-from fedbound.sim.folder import read_summary
-from fedbound.sim.settings import config_as_run
+from fedbound.checks.judging.results import Result, Verdicts
+from fedbound.checks.privacy.audit.result import Audit
+from fedbound.sim.config.settings import config_as_run
+from fedbound.sim.store.coverage import coverage, delta_warning, why_void
+from fedbound.sim.store.folder import read_summary
 
 _STYLES = {"holds": "green", "refuted": "red", "vacuous": "magenta", "error": "bold red"}
 
@@ -59,9 +59,11 @@ def show_verdicts(verdicts: Verdicts) -> None:
 
 
 def show_run(folder: Path) -> None:
-    from fedbound.analysis.diagnosis import diagnose  # these import torch, as `privacy` must not
-    from fedbound.analysis.overlay import measured_rounds
-    from fedbound.analysis.predictions import proven_setting
+    from fedbound.analysis.diagnosis.diagnose import (
+        diagnose,
+    )  # these import torch, as `privacy` must not
+    from fedbound.analysis.diagnosis.overlay import measured_rounds
+    from fedbound.analysis.diagnosis.predictions import proven_setting
 
     summary = read_summary(folder)
     accuracy = summary.final_test_accuracy
@@ -82,7 +84,7 @@ def show_if_void(folder: Path) -> None:
 
 
 def show_sweep(folder: Path) -> None:
-    from fedbound.analysis import tables
+    from fedbound.analysis.report import tables
     from fedbound.analysis.sweep.report import describe_sweep
 
     facts, parts = describe_sweep(folder)

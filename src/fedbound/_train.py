@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from fedbound._api import AnyPath
 from fedbound._privacy import Privacy
-from fedbound.sim.config import Config, Model, Protocol
-from fedbound.sim.config_file import parse_config
-from fedbound.sim.data_config import Data
+from fedbound.sim.config.data import Data
+from fedbound.sim.config.file import parse_config
+from fedbound.sim.config.run import Config, Model, Protocol
 from fedbound.sim.errors import InputError
-from fedbound.sim.lock import require_unused
+from fedbound.sim.files.lock import require_unused
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -81,9 +81,9 @@ def train(
     import torch
 
     from fedbound._jobs import simulate
-    from fedbound.sim.classifier import Classifier
-    from fedbound.sim.folder import read_run
-    from fedbound.sim.problems import build_problem
+    from fedbound.sim.models.classifier import Classifier
+    from fedbound.sim.problems.build import build_problem
+    from fedbound.sim.store.folder import read_run
 
     if not isinstance(model, str | torch.nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Give an nn.Module, or a kind's name.")

@@ -1,0 +1,1 @@
+"""What theory predicts for a run, and what holds the run back."""

@@ -1,0 +1,108 @@
+"""A run's figures, each with a caption computed from the same numbers."""
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+
+from fedbound import theory
+from fedbound.analysis.diagnosis import predictions
+from fedbound.analysis.figures.convergence import bounds_figure, exact_figure
+from fedbound.analysis.figures.diagnosis import diagnosis_figure
+from fedbound.analysis.figures.illustration import Illustration
+from fedbound.analysis.figures.plotting import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    by_round,
+    two_panels,
+)
+from fedbound.sim.store.folder import RunFolder
+
+
+def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
+    with np.errstate(all="ignore"):
+        return [
+            diagnosis_figure(run, s),
+            *exact_figure(run),
+            bounds_figure(run, s),
+            _clip_gap(run, s),
+            _noise_error(run, s),
+            _training(run),
+        ]
+
+
+def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
+    table = predictions.clip_gaps(run, s)
+    if table.empty:
+        return Illustration("Clip gap", None, "Every cohort was empty.")
+    with two_panels() as (figure, left, right):
+        by_round(left, table, "clip_gap", "spread", color=BLUE, label="observed")
+        by_round(left, table, "predicted", None, color=GREEN, label="bound: τ·max‖g‖ − S")
+        left.set(title="What clipping cuts off", ylabel="mean of max(0, ‖M∘u‖ − S)")
+        _histogram(right, table["masked_norm"])
+        if table["masked_norm"].max() * 10 >= s.S:
+            right.axvline(s.S, color=RED, label=f"clip norm S = {s.S:g}")
+        right.set(title="Updates before clipping", xlabel="‖M∘u‖", ylabel="updates")
+    caption = (
+        f"{(table['clip_gap'] > 0).mean():.0%} of the updates were longer than S = {s.S:g}, and "
+        f"the mean gap is {table['clip_gap'].mean():.3g}. The bound uses each client's largest "
+        "gradient. The band holds the middle 80% of the clients."
+    )
+    return Illustration("Clip gap", figure, caption, data=predictions.mean_by_round(table))
+
+
+def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
+    table = predictions.noise_errors(run, s)
+    if not table["predicted"].any():
+        return Illustration("Noise error", None, "There is no noise error to compare in this run.")
+    source = "Eq. 14" if s.noise_at == "clients" else "σ²S²/P²"
+    with two_panels() as (figure, left, right):
+        by_round(left, table, "observed", color=BLUE, lw=2.5, label="observed")
+        by_round(left, table, "predicted", None, color=ORANGE, lw=1, label=f"predicted: {source}")
+        if table["clipping"].any():
+            by_round(left, table, "clipping", None, color=GREY, label="its clipping term")
+        left.set(title="Error per coordinate", ylabel="mean square error")
+        left.ticklabel_format(axis="y", scilimits=(-3, 4), useMathText=True)
+        _histogram(right, table["observed"] / table["predicted"])
+        right.axvline(1, color=ORANGE, label="predicted mean")
+        right.set(title="Each error against its prediction", xlabel="observed / predicted")
+        right.set(ylabel="updates" if s.noise_at == "clients" else "rounds")
+    subject = (
+        "How far each sent update is from the unclipped, noise-free one."
+        if s.noise_at == "clients"
+        else "The server's noise in the averaged update; Eq. 14 is about noise added by clients."
+    )
+    ratio = table["observed"].sum() / table["predicted"].sum()
+    caption = f"{subject} In total the observed error is {ratio:.4f} times the predicted one."
+    return Illustration("Noise error", figure, caption, data=predictions.mean_by_round(table))
+
+
+def _training(run: RunFolder) -> Illustration:
+    rounds = run.rounds
+    if rounds["loss"].isna().all():
+        return Illustration("Training", None, "Not measured: the run has measure_every = 0.")
+    with two_panels() as (figure, left, right):
+        by_round(left, rounds, "loss", color=BLUE)
+        left.set(title="Loss at the start of each round", ylabel="f")
+        if rounds["test_accuracy"].notna().any():
+            by_round(right, rounds, "test_accuracy", color=BLUE)
+            right.set(title="Accuracy on held-out rows", ylabel="share correct", ylim=(0, 1))
+        else:
+            by_round(right, rounds, "grad_norm", color=BLUE)
+            right.set(title="Gradient at the start of each round", ylabel="‖∇f‖")
+    shown = rounds[["replicate", "round", "loss", "grad_norm", "test_accuracy"]]
+    data = predictions.mean_by_round(shown.dropna(subset="loss").dropna(axis=1, how="all"))
+    return Illustration("Training", figure, "Means over the replicates.", data=data)
+
+
+def _histogram(panel: Axes, values: pd.Series) -> None:
+    values = values[np.isfinite(values)]
+    if len(values):
+        low, high = values.min(), values.max()
+        pad = max(
+            0, 0.01 * (high or 1) - (high - low)
+        )  # equal values still need bins of some width
+        sns.histplot(x=values, bins=np.linspace(low - pad, high + pad, 51), color=BLUE, ax=panel)

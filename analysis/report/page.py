@@ -1,0 +1,66 @@
+"""One self-contained HTML page for searches, runs and sweeps."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from fedbound.analysis import wording
+from fedbound.analysis.figures.plotting import data_uri
+from fedbound.analysis.report import chain, digest, tables
+from fedbound.analysis.report.export import Exports
+from fedbound.analysis.report.sections import (
+    Section,
+    comparison,
+    distinct_names,
+    run_section,
+    search_section,
+)
+from fedbound.analysis.report.typeset import symbols, typeset
+from fedbound.analysis.sweep.folder import is_sweep
+from fedbound.analysis.sweep.report import describe_sweep
+from fedbound.checks.judging.results import read_verdicts
+
+
+class _Placed(NamedTuple):
+    section: Section
+    name: str
+    anchor: str
+
+
+def render_report(folders: Sequence[Path], export: Path | None = None) -> str:
+    """The page for these folders. Its figures and tables are also written into `export`."""
+    exports = Exports(export)
+    once = {s.folder.resolve(): s for folder in folders for s in _sections(folder)}
+    sections = sorted(once.values(), key=lambda section: section.kind != "Search")
+    names = distinct_names([section.folder for section in sections])
+    placed = [
+        _Placed(section, name, f"{section.kind.lower()}-{number}")
+        for number, (section, name) in enumerate(zip(sections, names, strict=True), 1)
+    ]
+    runs = {name: section for section, name, _ in placed if section.kind == "Run"}
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedbound.analysis.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.globals.update(wording=wording, chain=chain, digest=digest, tables=tables)
+    pages.globals.update(data_uri=data_uri, exports=exports)
+    pages.filters.update(typeset=typeset, symbols=symbols)
+    return pages.get_template("report.html").render(
+        placed=placed, compared=comparison(runs) if len(runs) > 1 else None
+    )
+
+
+def _sections(folder: Path) -> Iterator[Section]:
+    verdicts = read_verdicts(folder)
+    if is_sweep(folder):
+        yield Section("Sweep", folder, *describe_sweep(folder))
+    elif verdicts is not None and verdicts.kind == "search":
+        yield search_section(folder, verdicts)
+        yield from (run_section(folder / inner, found) for inner, found in verdicts.runs.items())
+    else:
+        yield run_section(folder, verdicts)

@@ -1,0 +1,148 @@
+"""What the report says about each folder: a search, a run or a sweep."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from fedbound.analysis import wording
+from fedbound.analysis.figures.illustration import Illustration
+from fedbound.analysis.figures.privacy import audited_claims, run_privacy, spending
+from fedbound.analysis.figures.run import illustrate
+from fedbound.checks.judging.results import Verdicts
+from fedbound.checks.judging.sides import CONSTANTS
+from fedbound.checks.judging.stored import stored_evidence, with_estimates
+from fedbound.checks.papers.blur_lus import LEDGER
+from fedbound.checks.run_check import check_run
+from fedbound.sim.config.run import Model
+from fedbound.sim.store.coverage import coverage, why_void
+from fedbound.sim.store.folder import RunFolder, read_run
+from fedbound.theory import Setting
+
+
+@dataclass(frozen=True)
+class Section:
+    """Facts named "Result" and "Privacy" are repeated among the findings, at the top."""
+
+    kind: Literal["Search", "Run", "Sweep"]
+    folder: Path
+    facts: dict[str, str]
+    illustrations: list[Illustration]
+    verdicts: Verdicts | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # a run's, to set it beside others
+    results: dict[str, Any] = field(default_factory=dict)
+    coverage: list[str] = field(default_factory=list)  # what a run's ε covers
+
+
+def search_section(folder: Path, verdicts: Verdicts) -> Section:
+    attacks = audited_claims(verdicts.claims)
+    return Section("Search", folder, {}, [attacks] if attacks else [], verdicts)
+
+
+def run_section(folder: Path, verdicts: Verdicts | None) -> Section:
+    """A run without verdicts is checked first."""
+    run = read_run(folder)
+    evidence = stored_evidence(run)
+    estimates = with_estimates(run, evidence)
+    s = estimates or evidence.setting
+    verdicts = verdicts or check_run(run, LEDGER)
+    return Section(
+        "Run",
+        folder,
+        _facts(run, s, estimated=estimates is not None),
+        [*illustrate(run, s), *run_privacy(run, s)],
+        verdicts,
+        _settings(run),
+        _results(run, verdicts),
+        coverage(run.config, run.summary),
+    )
+
+
+def distinct_names(folders: Sequence[Path]) -> list[str]:
+    """Each folder's name, after as many of its parents as set it apart from the others."""
+    paths = [folder.resolve().parts for folder in folders]
+
+    def name(path: tuple[str, ...]) -> str:
+        others = [other for other in paths if other != path]
+        apart = (k for k in range(1, len(path)) if all(o[-k:] != path[-k:] for o in others))
+        shown = Path(*path[-next(apart, len(path)) :]).as_posix()
+        return shown.encode(errors="replace").decode()  # a file name need not be valid Unicode
+
+    return [name(path) for path in paths]
+
+
+def comparison(runs: dict[str, Section]) -> pd.DataFrame:
+    """A row for each run: its results, then the settings in which the runs differ."""
+    keys = dict.fromkeys(key for run in runs.values() for key in run.settings)
+    differing = [k for k in keys if len({repr(run.settings.get(k)) for run in runs.values()}) > 1]
+    rows = [
+        {"run": name, **run.results, **{key: run.settings.get(key) for key in differing}}
+        for name, run in runs.items()
+    ]
+    return pd.DataFrame(rows, dtype=object).dropna(axis="columns", how="all")
+
+
+def _settings(run: RunFolder) -> dict[str, Any]:
+    """The config's keys. An objective's arrays are too long for a table."""
+    inner = "data", "model", "objective", "protocol", "sweep"
+    config = {key: value for key, value in run.config.tables().items() if key not in inner}
+    for table in run.config.data, run.config.model:
+        config |= table.model_dump(exclude={"source", "kind", "clients"}) if table else {}
+    sizes = {"clients": run.summary.clients, "parameters": run.summary.parameters}
+    return {"problem": _problem(run), **sizes, **run.config.protocol.model_dump(), **config}
+
+
+def _results(run: RunFolder, verdicts: Verdicts) -> dict[str, Any]:
+    summary = run.summary
+    return {
+        "status": summary.status,
+        "final loss": summary.final_loss,
+        "test accuracy": summary.final_test_accuracy,
+        "ε": summary.epsilon,
+        "privacy": spending(run),
+        "surprises": len(verdicts.surprises),
+    }
+
+
+def _problem(run: RunFolder) -> str:
+    config = run.config
+    if config.data is not None:
+        return f"{Path((config.model or Model()).kind).name} on {Path(config.data.source).name}"
+    assert config.objective is not None
+    return f"separable {config.objective.shape} objective"
+
+
+def _outcome(run: RunFolder, rounds: int) -> str:
+    summary, planned = run.summary, run.config.protocol.rounds
+    if summary.status != "complete":
+        return f"{summary.status}, with {rounds:,} of {planned:,} rounds stored"
+    measured = {"loss": summary.final_loss, "test accuracy": summary.final_test_accuracy}
+    reached = ", ".join(f"{k} {v:.3g}" for k, v in measured.items() if v is not None)
+    return f"{reached or summary.status} after {rounds:,} round{'s' * (rounds != 1)}"
+
+
+def _facts(run: RunFolder, s: Setting, estimated: bool) -> dict[str, str]:
+    config, summary = run.config, run.summary
+    constants = {name: getattr(s, name) for name in CONSTANTS}
+    notes = [note for note in summary.notes if note != why_void(config, summary)]
+    return {
+        "Problem": f"{_problem(run)}; N = {s.N} clients, d = {s.d} parameters",
+        **({"Data": " ".join(f"{n.rstrip('.')}." for n in notes)} if notes else {}),
+        "Protocol": (
+            f"T = {s.T}, P = {s.P} ({s.sampling} sampling), Q = {s.Q}, η_l = {s.eta_l:g}, "
+            f"η_g = {s.eta_g:g}, S = {s.S:g}, σ = {s.sigma:g} (added by the {s.noise_at}), "
+            f"λ = {s.lam:g}, sparsity {config.protocol.sparsity:g}"
+        ),
+        "Estimated constants" if estimated else "Proven constants": ", ".join(
+            f"{name.replace('sigma', 'σ').replace('_star', '*')} = {wording.number(value)}"
+            for name, value in constants.items()
+            if math.isfinite(value)
+        ),
+        "Result": _outcome(run, s.T),
+        "Privacy": spending(run),
+        "Computed": f"{config.replicates} replicate{'s' * (config.replicates != 1)}, "
+        f"{config.dtype} on {summary.device}",
+    }

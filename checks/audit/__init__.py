@@ -1,1 +1,0 @@
-"""Testing a privacy claim by attack."""

@@ -1,0 +1,1 @@
+"""Claims, and from a claim and its evidence to a reading."""

@@ -1,0 +1,135 @@
+"""How a claim is declared. Search, run checks, pytest, the report and the docs all read this."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from fedbound.checks.judging.evidence import Measurements
+from fedbound.sim.errors import InputError
+from fedbound.theory.assumptions import Condition
+from fedbound.theory.setting import Real, Setting, Terms
+
+Expected = Literal["holds", "refuted", "vacuous"]
+Verdict = Literal["holds", "refuted", "vacuous", "inconclusive", "out-of-scope", "error"]
+Scope = Literal["client", "round", "run"]
+FindingKind = Literal["slip", "gap", "false conclusion", "says nothing"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two sides, as `at_most` and `equal` build them."""
+
+    lhs: Real
+    rhs: Terms
+    equality: bool
+    where: Real = True
+    trivial: Real = None
+    swing: Real = 0
+
+
+def _terms(rhs: Real) -> Terms:
+    return Terms(rhs) if isinstance(rhs, dict) else Terms(bound=rhs)
+
+
+def at_most(
+    lhs: Real, rhs: Real, *, where: Real = True, trivial: Real = None, swing: Real = 0
+) -> Comparison:
+    """lhs ≤ rhs. The right side may be a dict of named terms.
+
+    `where` limits the cases. `trivial` is a bound that needs no proof: a claim that never beats
+    it is vacuous. `swing` bounds the range of lhs − rhs in one draw; give it if a rare outcome
+    could carry much of an expectation, since a sample cannot show what it has missed.
+    """
+    return Comparison(lhs, _terms(rhs), False, where, trivial, swing)
+
+
+def equal(lhs: Real, rhs: Real, *, where: Real = True, swing: Real = 0) -> Comparison:
+    """lhs = rhs, with the options of `at_most`."""
+    return Comparison(lhs, _terms(rhs), True, where, None, swing)
+
+
+Compare = Callable[[Measurements, Setting], Comparison]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What it means that a printed statement fails or says nothing, and how to mend it."""
+
+    kind: FindingKind
+    why: str
+    repair: str
+
+
+@dataclass(frozen=True)
+class PrivacyReading:
+    """The mechanism that a privacy claim is about, and the accountant that it relies on."""
+
+    sampling: Literal["poisson", "fixed"]
+    accounted_as: Literal["poisson", "fixed"] = "poisson"
+    realised_divisor: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """A statement about the protocol that can be tested. Declare one with `claim`."""
+
+    id: str
+    statement: str
+    compare: Compare
+    per: Scope
+    expectation: bool
+    assumes: tuple[Condition, ...]
+    expected: Expected
+    source: str
+    rests_on: tuple[str, ...] = ()
+    finding: Finding | None = None
+    hides_constant: bool = False  # the right side is the bracket of an O(·)
+    privacy: PrivacyReading | None = None  # if so, the procedure is "attack"
+    procedure: str | None = None  # one of checks/procedures.py, which decides in place of `compare`
+
+    def unmet(self, setting: Setting) -> str | None:
+        """The assumptions that the setting fails, in words; None if it meets them all."""
+        return "; ".join(filter(None, (a.failure(setting) for a in self.assumes))) or None
+
+
+def claim(
+    id: str,
+    *,
+    per: Scope = "round",
+    expectation: bool = False,
+    assumes: Iterable[Condition] = (),
+    expected: Expected = "holds",
+    source: str = "",
+    rests_on: Iterable[str] = (),
+) -> Callable[[Compare], Claim]:
+    """Declare a claim: a function of (measurements, setting) that returns `at_most` or `equal`.
+
+    Its docstring is the statement. It is about each client of a cohort, each round, or the mean
+    over a run's rounds. It holds on every path or, with `expectation`, on average: given the
+    round's start, or for a run given its first model.
+    """
+    if not isinstance(id, str) or not re.fullmatch(r"[^,\s][^,\n]{0,99}", id):
+        raise InputError('a claim needs an id of 1 to 100 characters, no comma: @claim("my-id").')
+    for name, value, allowed in ("per", per, Scope), ("expected", expected, Expected):
+        if value not in get_args(allowed):
+            raise InputError(f"claim {id}: {name} is {value!r}; use one of {get_args(allowed)}.")
+    conditions = tuple(assumes)
+    if not all(isinstance(condition, Condition) for condition in conditions):
+        raise InputError(f"claim {id}: assumes should list fedbound.theory's assumptions.")
+
+    def declare(compare: Compare) -> Claim:
+        return Claim(
+            id=id,
+            statement=" ".join((inspect.getdoc(compare) or "").split()),
+            compare=compare,
+            per=per,
+            expectation=expectation,
+            assumes=conditions,
+            expected=expected,
+            source=source,
+            rests_on=tuple(rests_on),
+        )
+
+    return declare

@@ -1,0 +1,83 @@
+"""From a tally to a reading: exactly where that is possible, else with an interval."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from fedbound.checks.judging import statistics
+from fedbound.checks.judging.tally import Method, Tally
+
+Outcome = Literal["kept", "suspect", "broken", "too few draws"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What one body of evidence says about a claim, with the sides of its worst cell."""
+
+    outcome: Outcome
+    method: Method
+    equality: bool
+    lhs: float
+    terms: dict[str, float]
+    margin: float  # half-width of the 99.9% interval for lhs − rhs; 0 if exact
+    cases: int  # cells if exact, else draws
+    score: float  # (lhs − rhs) over the size of both, at the interval's safe end; in [−1, 1]
+    surprise: float  # the largest (lhs − rhs) over its margin, so over 1 if suspect; 0 if exact
+    doubt: float  # the largest violation that the interval allows, over the size of the sides
+    tightness: float | None  # the largest lhs/rhs
+    sure_tightness: float | None  # the same, at the interval's lower end
+    signed: bool  # some right side is negative, so that a ratio means nothing
+    sequence: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def rhs(self) -> float:
+        return sum(self.terms.values())
+
+
+def read(counted: Tally) -> Reading:
+    occurs = counted.sums[0] > 0  # a round that was not measured, or had no case, is no draw
+    sums = counted.sums[:, occurs.any(1)][:, :, occurs.any(0)]
+    draws, mass = sums.shape[1], sums[0].mean(0)
+    rounding, lhs, *terms = sums[1:].mean(1) / mass
+    rhs = np.sum(terms, axis=0)
+    sampled = counted.method.startswith("sampled")
+    margin = sure_margin = np.zeros_like(lhs)
+    if sampled:
+        margin, sure_margin = statistics.margins(sums[2], sums[3:].sum(0), counted.swing) / mass
+    excess = (np.abs(lhs - rhs) if counted.equality else lhs - rhs) - rounding
+
+    size = np.abs(lhs) + np.abs(terms).sum(0)
+    telling = size > 10 * rounding
+    scores = np.where(telling, (excess - margin) / np.where(telling, size, 1), -1).clip(-1, 1)
+    outcome: Outcome = "kept"
+    candidates = np.ones_like(telling)
+    if sampled and draws < statistics.FEWEST_DRAWS:
+        outcome = "too few draws"
+    elif (excess > sure_margin).any() and counted.method != "sampled along the run":
+        outcome, candidates = "broken", excess > sure_margin
+    elif (excess > margin).any():
+        outcome, candidates = "suspect", excess > margin
+    worst = int(np.where(candidates, scores, -2).argmax())
+    score = round(float(scores[worst]), 9)
+    if counted.equality and telling[worst]:  # an equality has no slack to steer by
+        score = max(score, 0.0)
+
+    positive = rhs > 100 * rounding
+    ratios = np.stack([lhs, lhs - rounding - margin])[:, positive] / rhs[positive]
+    tightness = ratios.max(1).clip(min=0).tolist() if positive.any() else [None, None]
+    return Reading(
+        outcome=outcome,
+        method=counted.method,
+        equality=counted.equality,
+        lhs=float(lhs[worst]),
+        terms={name: float(term[worst]) for name, term in zip(counted.names, terms, strict=True)},
+        margin=float(margin[worst]),
+        cases=draws if sampled else len(lhs),
+        score=score,
+        doubt=float(np.where(telling, (excess + margin) / np.where(telling, size, 1), 0).max()),
+        surprise=float((excess / np.where(margin > 0, margin, np.inf)).max()),
+        tightness=tightness[0],
+        sure_tightness=tightness[1],
+        signed=bool((rhs < -rounding - margin).any()),
+    )

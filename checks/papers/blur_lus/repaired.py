@@ -1,0 +1,72 @@
+"""The repaired theorem, and each step of it."""
+
+from fedbound import theory
+from fedbound.checks.judging.claim import Comparison, at_most, claim
+from fedbound.checks.judging.evidence import Array, Measurements
+from fedbound.theory import Setting
+
+_REPAIRED = (theory.SMOOTH, theory.BOUNDED_BELOW, theory.REPAIRED_STEP)
+_FROM_CONSTANTS = [theory.BOUNDED_GRADIENT, theory.MAGNITUDE_SCORE]
+_SOURCE = "Theorem 2, repaired"
+
+
+@claim(
+    "theorem2-round",
+    source=_SOURCE,
+    expectation=True,
+    assumes=[theory.SMOOTH, theory.REPAIRED_STEP],
+)
+def theorem2_round(m: Measurements, s: Setting) -> Comparison:
+    """E f(x_{t+1}) − f(x_t) ≤ −c‖∇f‖²/2 + c‖b‖²/2 + L_f η_g² V/2 + Hη_g²σ²S²/(2P²)"""
+    bound = theory.round_repaired(s, grad_sq=m.grad_norm**2, bias_sq=m.bias_sq, variance=m.variance)
+    return at_most(m.next_loss - m.loss, bound, swing=_rare_client(m, s))
+
+
+def _rare_client(m: Measurements, s: Setting) -> Array:
+    """The most that the choice of cohort can change f or the bound: ‖A‖ ≤ N·mean‖Δ‖/P."""
+    step = s.eta_g * m.mean_sent_norm * s.N / s.P
+    return step * (m.grad_norm + s.L_f * step)
+
+
+@claim(
+    "theorem2-repaired",
+    source=_SOURCE,
+    per="run",
+    expectation=True,
+    assumes=_REPAIRED,
+    rests_on=["theorem2-round"],
+)
+def theorem2_repaired(m: Measurements, s: Setting) -> Comparison:
+    """mean_t E‖∇f‖² ≤ 2(f(x_1) − f*)/(cT) + mean_t E‖b‖² + L_f η_g mean_t E V/τ + Hη_gσ²S²/(τP²)"""
+    bound = theory.theorem2_repaired(
+        s, first_loss=m.loss[:, :1], bias_sq=m.bias_sq, variance=m.variance
+    )
+    swing = m.grad_norm**2 + _rare_client(m, s) / s.c
+    return at_most(m.grad_norm**2, bound, trivial=s.G**2, swing=swing)
+
+
+@claim("theorem2-bias", source=_SOURCE, expectation=True, assumes=[theory.SMOOTH, *_FROM_CONSTANTS])
+def theorem2_bias(m: Measurements, s: Setting) -> Comparison:
+    """‖b‖ ≤ √((√κ·G − S/τ)₊² + (1 − κ)G²) + G(1 − mean_q (1 − λη_l)^q) + Lη_lG(Q − 1)/2,
+    compared in squares"""
+    return at_most(m.bias_sq, theory.bias_bound(s).total ** 2)
+
+
+@claim("theorem2-variance", source=_SOURCE, expectation=True, assumes=[theory.BOUNDED_GRADIENT])
+def theorem2_variance(m: Measurements, s: Setting) -> Comparison:
+    """V ≤ min(S², τ²G²)/P"""
+    return at_most(m.variance, theory.variance_bound(s))
+
+
+@claim(
+    "theorem2-apriori",
+    source=_SOURCE,
+    per="run",
+    expectation=True,
+    assumes=[*_REPAIRED, *_FROM_CONSTANTS],
+    rests_on=["theorem2-repaired", "theorem2-bias", "theorem2-variance"],
+)
+def theorem2_apriori(m: Measurements, s: Setting) -> Comparison:
+    """theorem2-repaired, with ‖b‖ and V bounded from the constants alone"""
+    bound = theory.theorem2_apriori(s, first_loss=m.loss[:, :1])
+    return at_most(m.grad_norm**2, bound, trivial=s.G**2)

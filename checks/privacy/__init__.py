@@ -1,0 +1,1 @@
+"""Binding a run to its guarantee, and attacking that guarantee."""

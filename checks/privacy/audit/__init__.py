@@ -1,0 +1,1 @@
+"""Attacks that bound a mechanism's ε from below."""

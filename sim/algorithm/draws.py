@@ -1,0 +1,170 @@
+"""All randomness, derived from (seed, round, purpose) and never from global state.
+
+With a secret, that takes the seed's place for the noise and the cohorts.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedbound.sim.algorithm.problem import Indices, Problem, Uniforms
+from fedbound.sim.algorithm.secret import Secret
+from fedbound.sim.compute import by_name
+from fedbound.sim.compute.blocks import Block
+from fedbound.sim.compute.devices import seeded, upload
+from fedbound.sim.config.run import Protocol
+
+_FEW_CLIENTS = 2048
+_MOST_LOTS = 2**25
+
+
+class Purpose(IntEnum):
+    """One independent stream each. Changing a value changes the draws of every stored config."""
+
+    PROBLEM = 0
+    START = 1
+    DIRECTION = 2
+    COHORT = 3
+    BATCHES = 4
+    NOISE = 5
+    POPULATION = 6
+    SECOND_PASS = 7
+    TEST_ROWS = 8
+    VALIDATION_ROWS = 9
+
+
+def generator(seed: int, round_: int, purpose: Purpose) -> np.random.Generator:
+    # Not torch's CPU generator: it keeps 32 bits of a seed, so long runs would reuse their noise.
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(round_, int(purpose))))
+
+
+def stream(seed: int, *place: int) -> int:
+    """64 bits for this use of the seed."""
+    return int(np.random.SeedSequence(seed, spawn_key=place).generate_state(1, np.uint64)[0])
+
+
+class Cohort(NamedTuple):
+    """C ≥ 1 slots for each replicate. A slot that is not `present` is padding, and adds nothing."""
+
+    clients: Indices  # [R, C], distinct within a replicate
+    present: NDArray[np.bool_]  # [R, C]
+    samples: Uniforms | None  # [R, C, gradients, sample_width]
+
+
+class Draws(ABC):
+    """The random inputs of every round, for R replicates."""
+
+    replicates: int
+    secret: Secret | None = None
+
+    def __init__(self, problem: Problem, protocol: Protocol, seed: int):
+        self.problem, self.protocol, self.seed = problem, protocol, seed
+        self.device = problem.start.device
+
+    @abstractmethod
+    def cohort(self, t: int) -> Cohort: ...
+
+    @abstractmethod
+    def noise(self, t: int, slots: int) -> Callable[[Block], Tensor]:
+        """Standard normal numbers [R, slots, d], to be taken block by block, in order."""
+
+    def for_problem(
+        self, t: int, purpose: Purpose, block: Block, clients: Indices
+    ) -> AbstractContextManager[None]:
+        """Within this, what the problem draws by itself is fixed by the seed too."""
+        if not self.problem.draws_its_own:
+            return nullcontext()
+        keys = self.problem.keys
+        who = block.columns.start if keys is None else keys[clients].item()
+        return seeded(stream(self.seed, t, purpose, block.rows.start, who), self.device)
+
+    def _generator(self, t: int, purpose: Purpose) -> np.random.Generator:
+        """For the draws that the guarantee needs to be unknown."""
+        if self.secret is not None:
+            return self.secret.generator(t, purpose)
+        return generator(self.seed, t, purpose)
+
+    def _normal(self, t: int) -> Callable[[tuple[int, int]], Tensor]:
+        rng, start = self._generator(t, Purpose.NOISE), self.problem.start
+        if self.secret is not None:
+            # On the host, as a GPU's generator keeps 64 bits; and in float64, for the far tails.
+            return lambda shape: upload(rng.standard_normal((*shape, len(start))), self.device).to(
+                start.dtype
+            )
+        if self.device.type == "cuda":
+            source = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
+            return lambda shape: start.new_empty((*shape, len(start))).normal_(generator=source)
+        dtype = np.float32 if start.dtype == torch.float32 else np.float64
+        return lambda shape: upload(rng.standard_normal((*shape, len(start)), dtype), self.device)
+
+
+class RandomDraws(Draws):
+    """Independent replicates. Cohorts are drawn on the host, which so knows their width."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        protocol: Protocol,
+        seed: int,
+        replicates: int,
+        secret: Secret | None = None,
+    ):
+        super().__init__(problem, protocol, seed)
+        self.replicates, self.secret = replicates, secret
+
+    def cohort(self, t: int) -> Cohort:
+        rng = self._generator(t, Purpose.COHORT)
+        few = self.problem.clients <= min(_FEW_CLIENTS, _MOST_LOTS // self.replicates)
+        sample = self._by_lot if few else self._by_size
+        clients, sizes = sample(rng)
+        present = np.arange(clients.shape[1]) < sizes[:, None]
+        if self.secret is not None:  # members in order, so that equal cohorts round alike
+            clients = np.sort(clients + self.problem.clients * ~present) % self.problem.clients
+        return Cohort(clients, present, self.samples(t, Purpose.BATCHES)(0, clients))
+
+    def noise(self, t: int, slots: int) -> Callable[[Block], Tensor]:
+        normal = self._normal(t)
+        return lambda block: normal(block.shape)
+
+    def samples(self, t: int, purpose: Purpose) -> Callable[[int, Indices], Uniforms | None]:
+        """Samples for one block after another, given its first replicate and its clients."""
+        if not self.problem.sample_width:
+            return lambda *_: None
+        each = self.protocol.gradients_per_client, self.problem.sample_width
+        if (keys := self.problem.keys) is None:
+            rng = generator(self.seed, t, purpose)
+            return lambda _, clients: rng.random((*clients.shape, *each))
+        places, use = np.arange(each[0] * each[1]).reshape(each), stream(self.seed, t, purpose)
+
+        def own(first: int, clients: Indices) -> Uniforms:
+            replicates = first + np.arange(len(clients))[:, None]
+            streams = by_name.derived(by_name.derived(keys[clients], use), replicates)
+            return by_name.uniforms(streams[..., None, None], places)
+
+        return own
+
+    def _by_lot(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
+        """Every client draws a lot, for all replicates at once."""
+        clients, size = self.problem.clients, self.protocol.cohort_size
+        lots = rng.random((self.replicates, clients))
+        if self.protocol.sampling == "poisson":
+            sizes = (lots < size / clients).sum(1)
+        else:
+            sizes = np.full(self.replicates, size)
+        return lots.argsort(1)[:, : max(1, sizes.max())].copy(), sizes
+
+    def _by_size(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
+        """The same law, in time that does not grow with N: first how many, then who."""
+        clients, size = self.problem.clients, self.protocol.cohort_size
+        sizes = np.full(self.replicates, size)
+        if self.protocol.sampling == "poisson":
+            sizes = rng.binomial(clients, size / clients, self.replicates)
+        width = max(1, sizes.max())
+        return np.stack([rng.choice(clients, width, replace=False) for _ in sizes]), sizes

@@ -1,0 +1,145 @@
+"""What the protocol needs from a problem.
+
+A model is one flat vector of d parameters. Throughout sim/, the axes R, C, Q and d count
+replicates, clients, local steps and parameters.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedbound.sim.compute.by_name import Keys
+from fedbound.sim.compute.norms import quick_norm
+
+Indices = NDArray[np.int64]
+Uniforms = NDArray[np.float64]  # on [0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constants:
+    """Proven bounds that hold at every x, under the paper's names. None where there is none."""
+
+    L: float | None = None
+    G: float | None = None
+    sigma_l: float | None = None
+    sigma_g: float | None = None
+    L_f: float | None = None
+    H: float | None = None
+    f_star: float | None = None
+
+
+class Evaluation(NamedTuple):
+    """f and ∇f in float64, with the sizes of what was summed, which set their rounding."""
+
+    loss: Tensor  # [R]
+    gradient: Tensor  # [R, d]
+    loss_scale: Tensor  # [R]
+    grad_scale: Tensor  # [R]
+
+
+class Names(NamedTuple):
+    """The source's own, for each index."""
+
+    classes: list[str]
+    features: list[str]
+    clients: list[str]
+
+
+class Local(ABC):
+    """Some clients' gradients near their replicates' models x, for all of them at once.
+
+    Offsets u and gradients are [R, C, width], in coordinates that are linear in the parameters.
+    They are the parameters themselves, unless fewer suffice.
+    """
+
+    width: int
+
+    @abstractmethod
+    def gradient(self, u: Tensor, q: int) -> Tensor:
+        """At x + u, on each client's q-th minibatch."""
+
+    def norm(self, vectors: Tensor) -> Tensor:
+        return quick_norm(vectors)
+
+    def beyond(self, u: Tensor, radius: float) -> Tensor:
+        """BLUR's gate, ‖u‖ > radius, asked after each step in turn."""
+        return self.norm(u) > radius
+
+    def expand(self, vectors: Tensor) -> Tensor:
+        """As parameters [R, C, d]."""
+        return vectors
+
+
+class Problem(ABC):
+    """N clients' objectives f_i, and their mean f."""
+
+    clients: int
+    start: Tensor  # [d], on the run's device and in its dtype
+    tensors: dict[str, tuple[int, ...]]  # the shapes that x is split into, in order
+    sample_width: int  # uniform numbers behind one stochastic gradient; 0 if it takes none
+    gradient_cost: int  # numbers held at once for one client's gradient
+    draws_its_own = False  # whether it also uses torch's generator, as dropout does
+    uses_autograd = True  # other than in the loop engine
+    by_hand = False  # whether `local` runs no module and no autograd, so that threads can share it
+    prefers_loop = False  # whether to train one client at a time
+    notes: Sequence[str] = ()  # what a user should know of it before a run
+
+    names = Names([], [], [])
+    named_clients = False  # whether they are the data's own users
+    keys: Keys | None = None  # of the clients' own draws; None if they share their streams
+    pooled = False  # whether it follows the first release's rules, to go on with a run of it
+    inferred: Sequence[str] = ()  # what all users' rows settled together
+
+    @property
+    def stochastic(self) -> bool:
+        return bool(self.sample_width) or self.draws_its_own
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether each client trains alone, so that torch's generator can be seeded by its name."""
+        return self.draws_its_own and self.keys is not None
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.tensors.values()]
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """Views of x [..., d], one for each tensor."""
+        parts = zip(x.split(self.sizes, dim=-1), self.tensors.values(), strict=True)
+        return [part.view((*x.shape[:-1], *shape)) for part, shape in parts]
+
+    @abstractmethod
+    def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
+        """`clients` [R, C] near x [R, d]. Draws are on the host, which can so plan the work.
+
+        `samples` [R, C, gradients, sample_width] picks the minibatches. None gives exact gradients,
+        in the parameters' own coordinates.
+        """
+
+    @abstractmethod
+    def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
+        """One client's minibatch gradient at one point, written plainly with autograd."""
+
+    @abstractmethod
+    def evaluate(self, x: Tensor) -> Evaluation:
+        """f at each model of x [R, d]."""
+
+    @abstractmethod
+    def constants(self) -> Constants: ...
+
+    def require_sound(self) -> None:  # noqa: B027
+        """Raise InputError if the problem has turned out to keep state between clients."""
+
+    def loss(self, x: Tensor) -> Tensor:
+        """f alone, which can cost much less."""
+        return self.evaluate(x).loss
+
+    def accuracies(self, x: Tensor) -> dict[str, Tensor]:
+        """`test_accuracy` and `validation_accuracy` [R], for the held-out rows that it has."""
+        return {}

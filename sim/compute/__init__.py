@@ -1,0 +1,1 @@
+"""Using a device well: blocks, threads, norms and random streams."""

@@ -1,0 +1,53 @@
+"""Norms and inner products that neither overflow nor drift, at the speed of float32."""
+
+import torch
+from torch import Tensor
+
+_CACHED = 2**19  # a CPU converts entries in a copy, which should fit its cache
+_RUN = 256  # entries that float32 can sum without drift
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    if b.dim() == 1:
+        return a.double() @ b.double()
+    return (a.double() * b.double()).sum(-1)
+
+
+def norm(vectors: Tensor) -> Tensor:
+    """Euclidean norms, in float64 so that float32 entries neither leave its range nor drift."""
+    if vectors.is_cpu and vectors.dim() > 1 and vectors.numel() > 2 * _CACHED:
+        parts = vectors.flatten(0, -2).split(max(1, _CACHED // vectors.shape[-1]))
+        norms = [torch.linalg.vector_norm(part, dim=-1, dtype=torch.float64) for part in parts]
+        return torch.cat(norms).view(vectors.shape[:-1])
+    return torch.linalg.vector_norm(vectors, dim=-1, dtype=torch.float64)
+
+
+def quick_norm(vectors: Tensor) -> Tensor:
+    """The same to a few units of float32, for each local step. A CPU is slow to convert entries."""
+    if vectors.dtype == torch.float32 and vectors.is_cpu and vectors.numel() > 2**14:
+        if vectors.shape[-1] <= 4 * _RUN:
+            norms = torch.linalg.vector_norm(vectors, dim=-1).double()
+        else:
+            whole = vectors.shape[-1] // _RUN * _RUN
+            runs = vectors[..., :whole].unflatten(-1, (whole // _RUN, _RUN))
+            rest = torch.linalg.vector_norm(vectors[..., whole:], dim=-1, keepdim=True)
+            norms = norm(torch.cat([torch.linalg.vector_norm(runs, dim=-1), rest], -1))
+        if squares_fit(norms):
+            return norms
+    return norm(vectors)
+
+
+def squares_fit(norms: Tensor) -> bool:
+    """Whether the squares behind these norms are known to have stayed in float32's range."""
+    if not norms.is_cpu:
+        return False
+    least, most = norms.aminmax()
+    return 1e-12 < float(least) <= float(most) < 1e18
+
+
+def safe_norm(vectors: Tensor) -> Tensor:
+    """The same, also for float64 entries whose squares would leave its range."""
+    if vectors.dtype != torch.float64:
+        return norm(vectors)
+    peak = vectors.abs().amax(-1).clamp(min=torch.finfo(torch.float64).tiny)
+    return peak * norm(vectors / peak[..., None])

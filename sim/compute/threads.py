@@ -1,0 +1,53 @@
+"""Blocks side by side, a thread to each.
+
+torch's pool divides every operation and waits for its slowest part. Whole blocks need no such
+waiting, stay in one core's cache, and have their NumPy calls shared out too.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from fedbound.sim.compute.blocks import Block
+from fedbound.sim.compute.devices import threads
+
+T = TypeVar("T")
+_MOST_LANES = 8  # each holds a block's tensors
+
+
+@contextmanager
+def side_by_side(
+    work: Callable[[Block], T], parts: Sequence[Block], cores: int
+) -> Iterator[Iterator[T]]:
+    """`map(work, parts)` on so many cores, at most a block for each lane ahead of its reader.
+
+    The reader gets a lane's share of the pool too, whose idle threads would spin on their cores.
+    """
+    lanes = min(cores, len(parts), _MOST_LANES)
+    if lanes == 1:
+        with threads(cores):
+            yield map(work, parts)
+        return
+    inference = torch.is_inference_mode_enabled()
+
+    def in_lane(block: Block) -> T:
+        with torch.inference_mode(inference), torch.no_grad():  # a thread has modes of its own
+            return work(block)
+
+    def in_order(ahead: deque[Future[T]]) -> Iterator[T]:
+        for block in parts[lanes:]:
+            ahead.append(pool.submit(in_lane, block))
+            yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+    with threads(cores // lanes):
+        pool = ThreadPoolExecutor(lanes, "fedbound", torch.set_num_threads, (cores // lanes,))
+        try:
+            yield in_order(deque(pool.submit(in_lane, block) for block in parts[:lanes]))
+        finally:
+            pool.shutdown(cancel_futures=True)

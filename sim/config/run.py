@@ -1,0 +1,305 @@
+"""The schema of a config. Its descriptions are the reference in docs/configuration.md."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedbound.sim.config.data import DIGITS, Data
+from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
+from fedbound.sim.errors import InputError
+
+CONFIG_FORMAT = 1
+MODEL_KINDS = ("logistic", "mlp", "cnn", "resnet18")
+
+Coordinate = Annotated[float, Field(ge=-1e30, le=1e30), Numeric]
+
+
+class Model(Section):
+    kind: str = Field(
+        default="logistic",
+        description="`logistic`, `mlp`, `cnn`, `resnet18`, or `file.py:factory`: see "
+        "[models](data.md#models)",
+    )
+    hidden: list[Annotated[int, Field(ge=1, le=16384), Numeric]] = Field(
+        default=[64],
+        min_length=1,
+        max_length=32,
+        description="the widths of an `mlp`'s hidden layers",
+    )
+
+    @field_validator("kind")
+    @classmethod
+    def _known(cls, kind: str) -> str:
+        if kind.strip().lower() in MODEL_KINDS:
+            return kind.strip().lower()
+        if not re.fullmatch(r".+:\s*\w+|<.+>", kind.strip()):  # <…> names a module in memory
+            raise ValueError(f"should be {', '.join(MODEL_KINDS)} or file.py:factory")
+        return kind.strip()
+
+
+class Objective(Section):
+    shape: Annotated[Literal["huber", "cosine", "quadratic"], AnyCase] = Field(
+        description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij)"
+    )
+    weights: list[list[Coordinate]] | None = Field(default=None, description="w: N rows of d")
+    centers: list[list[Coordinate]] | None = Field(
+        default=None, description="c: N rows of d; default 0"
+    )
+    start: list[Coordinate] | None = Field(default=None, description="x_1; default all ones")
+    gradient_noise: list[Coordinate] | None = Field(
+        default=None, description="v: each gradient is ∇f_i ± v; default 0"
+    )
+    tensor_sizes: list[Annotated[int, Field(ge=1), Numeric]] | None = Field(
+        default=None, description="splits x into tensors, each masked alone; default one tensor"
+    )
+    clients: Count | None = Field(
+        default=None, ge=1, le=10**6, description="N of a random instance, in place of `weights`"
+    )
+    dimension: Count | None = Field(
+        default=None, ge=1, le=10**7, description="d of a random instance"
+    )
+    heterogeneity: Number = Field(
+        default=1.0,
+        ge=0,
+        le=1e6,
+        description="the standard deviation of a random instance's centres",
+    )
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(N, d)."""
+        if self.weights is not None:
+            return len(self.weights), len(self.weights[0])
+        assert self.clients is not None
+        assert self.dimension is not None
+        return self.clients, self.dimension
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.weights is None:
+            if self.clients is None or self.dimension is None or self.centers is not None:
+                raise ValueError("give weights, or just clients and dimension for a random one")
+        elif self.clients is not None or self.dimension is not None:
+            raise ValueError("weights already fix the size; remove clients and dimension")
+        elif not self.weights or not self.weights[0]:
+            raise ValueError("weights is empty; give one row of numbers for each client")
+        clients, d = self.size
+        if clients * d > 10**8:
+            raise ValueError("clients × dimension is over the limit of 100,000,000; lower one")
+        for name, rows in ("weights", self.weights), ("centers", self.centers):
+            if rows is not None and (len(rows) != clients or any(len(r) != d for r in rows)):
+                raise ValueError(f"{name} should be {clients} rows of {d} numbers each")
+        for name, row in ("start", self.start), ("gradient_noise", self.gradient_noise):
+            if row is not None and len(row) != d:
+                raise ValueError(f"{name} has {len(row)} numbers; it should have d = {d}")
+        if self.tensor_sizes is not None and sum(self.tensor_sizes) != d:
+            raise ValueError(f"tensor_sizes should add up to d = {d}")
+        return self
+
+
+class Protocol(Section):
+    rounds: Count = Field(ge=1, le=10**6, description="T")
+    cohort_size: Count = Field(ge=1, description="P, at most N; the mean under Poisson sampling")
+    sampling: Annotated[Literal["poisson", "fixed"], AnyCase] = Field(
+        default="poisson", description="each client with probability P/N, or exactly P of them"
+    )
+    local_steps: Count = Field(default=1, ge=1, le=10**4, description="Q")
+    batch_size: Count | None = Field(
+        default=None,
+        ge=1,
+        le=10**5,
+        description="rows per gradient, drawn with replacement; default the full gradient",
+    )
+    local_lr: Number = Field(ge=1e-30, le=1e30, description="η_l")
+    server_lr: Number = Field(default=1.0, ge=1e-30, le=1e30, description="η_g")
+    clip_norm: Number = Field(ge=1e-30, le=1e30, description="S; a large one turns clipping off")
+    noise_multiplier: Number | None = Field(
+        default=None, ge=0, le=1e6, description="σ: 0 (not private), or at least 1e-6"
+    )
+    target_epsilon: Number | None = Field(
+        default=None,
+        ge=1e-6,
+        le=1e6,
+        description="in place of `noise_multiplier`: use the least σ that keeps ε within this",
+    )
+    noise_at: Annotated[Literal["clients", "server"], AnyCase] = Field(
+        default="clients", description="who adds the noise; the sum has the same law"
+    )
+    delta: Number = Field(default=1e-5, gt=0, lt=1, description="the δ of every ε; at least 1e-30")
+    blur: Number = Field(default=0.0, ge=0, description="λ, with λη_l ≤ 1")
+    blur_gate: Annotated[Literal["outside", "always"], AnyCase] = Field(
+        default="outside", description="pull only when ‖u‖ > S, or always (FedProx)"
+    )
+    sparsity: Number = Field(
+        default=0.0, ge=0, lt=1, description="the share of each tensor that LUS drops"
+    )
+    sparsity_score: Annotated[Literal["utility", "magnitude"], AnyCase] = Field(
+        default="utility", description="keep the largest entries of g∘u, or of u"
+    )
+
+    @property
+    def sigma(self) -> float:
+        """The noise multiplier, which a run has once `target_epsilon` is calibrated."""
+        if self.noise_multiplier is None:
+            raise InputError("only a new run can have a target_epsilon; give noise_multiplier.")
+        return self.noise_multiplier
+
+    @property
+    def scores_by_gradient(self) -> bool:
+        """Whether each client takes one more gradient, for the utility score."""
+        return self.sparsity > 0 and self.sparsity_score == "utility"
+
+    @property
+    def gradients_per_client(self) -> int:
+        return self.local_steps + self.scores_by_gradient
+
+    def require_clients(self, clients: int, prefix: str = "") -> None:
+        if self.cohort_size > clients:
+            raise InputError(
+                f"{prefix}cohort_size is {self.cohort_size} but there are only {clients} clients; "
+                f"lower it to {clients} or less."
+            )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.blur * self.local_lr > 1:
+            raise ValueError(
+                f"blur × local_lr is {self.blur * self.local_lr:g} but must be at most 1; "
+                f"lower blur to {1 / self.local_lr:g} or less"
+            )
+        if self.noise_multiplier is None and self.target_epsilon is None:
+            raise ValueError("noise_multiplier is missing; give it, or target_epsilon")
+        if self.noise_multiplier is not None and self.target_epsilon is not None:
+            raise ValueError("noise_multiplier and target_epsilon each fix the other; keep one")
+        if self.delta < 1e-30:
+            raise ValueError("delta is too small to compute ε for; raise it to 1e-30 or more")
+        if 0 < (self.noise_multiplier or 0) < 1e-6:
+            raise ValueError("noise_multiplier is below 1e-6; use 0 for a run without noise")
+        return self
+
+
+class Counterexample(Section):
+    claim: str = Field(description="the id of the claim that this config breaks")
+    claims_file: str | None = Field(
+        default=None, description="the file that declares it, if not built in"
+    )
+
+
+class Config(Section):
+    """A run: its problem, its protocol, and how it is computed and measured."""
+
+    format: Count = Field(
+        default=CONFIG_FORMAT, ge=1, description="the version of this file format"
+    )
+    seed: Count = Field(
+        default=0,
+        ge=0,
+        lt=2**63,
+        description="fixes the split, the start and every draw. On your own data, leave it out for "
+        "[secret noise](privacy.md#secret-noise)",
+    )
+    replicates: Count = Field(
+        default=1,
+        ge=1,
+        le=10**6,
+        description="independent runs on the same clients, from the same start",
+    )
+    device: Annotated[str, AnyCase] = Field(
+        default="auto", description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present"
+    )
+    dtype: Annotated[Literal["float32", "float64"], AnyCase] = Field(
+        default="float32",
+        description="the precision of training; measurements are summed in float64",
+    )
+    engine: Annotated[Literal["auto", "batched", "vmap", "loop"], AnyCase] = Field(
+        default="auto", description="how clients train: see [engines](performance.md#engines)"
+    )
+    block_megabytes: Number | None = Field(
+        default=None,
+        gt=0,
+        le=1e6,
+        description="the size of the blocks in which clients train; default 28, or 1024 on a GPU",
+    )
+    measure_every: Count = Field(
+        default=1,
+        ge=0,
+        description="rounds between whole-population measurements; 0 turns them off",
+    )
+    measure_path: bool = Field(
+        default=False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
+    )
+    checkpoint_seconds: Number | None = Field(
+        default=None,
+        ge=0,
+        description="the longest wait between [checkpoints](files.md#stopping-and-resuming); "
+        "default 30, and 0 saves every round",
+    )
+    data: Data | None = None
+    model: Model | None = None
+    objective: Objective | None = None
+    protocol: Protocol
+    sweep: dict[str, Any] | None = Field(
+        default=None, description="the grid of a [sweep](sweeps.md); ignored by `run`"
+    )
+    counterexample: Counterexample | None = None
+
+    @property
+    def clients(self) -> int:
+        """N. A data source that names its clients gives it only once it is read."""
+        if self.objective is not None:
+            return self.objective.size[0]
+        assert self.data is not None
+        assert self.data.clients is not None
+        return self.data.clients
+
+    @property
+    def on_own_data(self) -> bool:
+        return self.data is not None and self.data.source != DIGITS
+
+    @property
+    def secret(self) -> bool:
+        """Whether noise and cohorts come from a secret key. The other draws still use `seed`."""
+        return self.on_own_data and "seed" not in self.model_fields_set
+
+    def seeded(self) -> Self:
+        """The same, with its seed stated, and so repeatable."""
+        return self.model_copy(update={"seed": self.seed})
+
+    def tables(self) -> dict[str, Any]:
+        """Every key with its value. A seed that was left out stays out."""
+        return self.model_dump() | ({"seed": None} if self.secret else {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_format(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        _require_known(table.get("format"))
+        return {key: value for key, value in table.items() if key != "seed" or value is not None}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _require_known(self.format)  # as written, it may have been 2.0, or "2"
+        if (self.data is None) == (self.objective is None):
+            raise ValueError("give exactly one of [data] and [objective]")
+        if self.objective is not None and self.model is not None:
+            raise ValueError("[model] goes with [data], not with [objective]; remove it")
+        if self.objective is not None and self.engine == "vmap":
+            raise ValueError("engine = 'vmap' is for models on [data]; use 'batched'")
+        if self.objective is not None and self.protocol.batch_size is not None:
+            raise ValueError(
+                "protocol.batch_size has no meaning for an [objective], which has no rows; "
+                "remove it, and set objective.gradient_noise for stochastic gradients"
+            )
+        clients = self.data.clients if self.data is not None else self.clients
+        if clients is not None:
+            self.protocol.require_clients(clients, "protocol.")
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", self.device):
+            raise ValueError(f"device is {self.device!r}; use 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        return self
+
+
+def _require_known(version: Any) -> None:
+    if isinstance(version, int) and version > CONFIG_FORMAT:
+        raise ValueError(f"format {version} is newer than this fedbound reads; upgrade it")

@@ -1,0 +1,173 @@
+"""Client ids, classes and categories. They are text, ordered alike whatever the format."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbound.sim.data import limits
+from fedbound.sim.data.source import Coded, Where, first, listed, quoted
+from fedbound.sim.errors import InputError
+
+# How programs write a missing value. "None" is left out: it is more often a real category.
+MISSING = frozenset({"na", "n/a", "nan", "null", "<na>", "#n/a", "?"})
+_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def is_number(text: str) -> bool:
+    return len(text) < 100 and _NUMBER.fullmatch(text.strip()) is not None
+
+
+def is_text(cells: pa.ChunkedArray) -> bool:
+    return cells.type in (pa.string(), pa.large_string())
+
+
+def is_blank(cells: pa.ChunkedArray) -> bool:
+    if not is_text(cells):
+        return cells.null_count == len(cells)
+    return not any(
+        pc.max(pc.binary_length(pc.utf8_trim_whitespace(c))).as_py() for c in cells.chunks
+    )
+
+
+def as_column(values: Any) -> pa.ChunkedArray:
+    """A list, array or Series in Arrow. Values of mixed types become text."""
+    try:
+        column = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        column = pa.array([None if value is None else str(value) for value in values], pa.string())
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+
+
+def coded(column: pa.ChunkedArray, where: Where) -> Coded:
+    if pa.types.is_dictionary(column.type):
+        column = pa.chunked_array([chunk.dictionary_decode() for chunk in column.chunks])
+    if isinstance(column.type, pa.BaseExtensionType):  # such as a UUID
+        column = as_column([_name(value) for value in column.to_pylist()])
+    if pa.types.is_nested(column.type):
+        raise InputError(f"{where(0)}: holds several values. Give each row a single one.")
+    if pa.types.is_float16(column.type):
+        column = column.cast(pa.float32())
+    distinct = pc.unique(column)
+    codes = pc.index_in(column, distinct).to_numpy()
+    names = [_name(value) for value in distinct.to_pylist()]
+    if "" in names:
+        row = first(np.isin(codes, [k for k, name in enumerate(names) if not name]))
+        raise InputError(
+            f"{where(row)}: the value is missing or not finite. Fill it in, or remove the row."
+        )
+    return ordered(names, codes)
+
+
+def client_ids(column: pa.ChunkedArray, where: Where, notes: list[str]) -> Coded:
+    clients = coded(column, where)
+    if odd := [name for name in clients.names if name.lower() in MISSING]:
+        notes.append(f"Took {listed(odd)} as a client's name, not as a missing value.")
+    if is_text(column) and len(pc.unique(column)) > len(clients.names):
+        notes.append(
+            "Joined client ids that differ only in spaces around them or in accent coding."
+        )
+    return clients
+
+
+def categories(column: pa.ChunkedArray, where: Where, cure: str, notes: list[str]) -> Coded:
+    """As `coded`, but words for a missing value are refused too, with `cure` as a way out."""
+    values = coded(column, where)
+    if odd := [k for k, name in enumerate(values.names) if name.lower() in MISSING]:
+        row = first(np.isin(values.codes, odd))
+        raise InputError(
+            f"{where(row)}: {quoted(values.names[values.codes[row]])} marks a missing value. "
+            f"Fill it in, or remove the row{cure}."
+        )
+    _note_twins(values, notes)
+    return values
+
+
+def classes(column: pa.ChunkedArray, where: Where, notes: list[str], cure: str = "") -> Coded:
+    """Labels. 3.0 is the class 3, and what looks like a measurement is refused."""
+    names, codes = labels = categories(column, where, cure, notes)
+    numeric = np.array([is_number(name) for name in names])
+    if not numeric.all():
+        # Digits among many letters are the classes of EMNIST; among a word or two, a slip.
+        fractions = any(is_number(name) and not name.isdigit() for name in names)
+        if (fractions or (~numeric).sum() <= 2 <= numeric.sum()) and numeric[codes].mean() > 0.5:
+            row = first(~numeric[codes])
+            raise InputError(
+                f"{where(row)}: {quoted(names[codes[row]])} stands among labels that are numbers. "
+                f"Correct it{cure}."
+            )
+        return labels
+    regression = "fedbound trains classifiers, not regressions; group the labels into classes"
+    if not all(map(str.isdigit, names)):  # else 01 and 1 stay apart, as ids do
+        values = [float(name.replace(",", ".")) for name in names]
+        whole = np.array([value.is_integer() for value in values])
+        whole &= [not name.endswith(",000") for name in names]  # 1,000 is not surely 1
+        if not whole.all():
+            row = first(~whole[codes])
+            raise InputError(
+                f"{where(row)}: the label {names[codes[row]]} is not a plain whole number. "
+                f"{regression}{cure}."
+            )
+        labels = ordered([_name(value) for value in values], codes)
+    if len(labels.names) > min(max(100, len(codes) // 2), limits.CLASSES):
+        raise InputError(
+            f"{where(0)}: this and the other labels take {len(labels.names):,} values in "
+            f"{len(codes):,} rows, as a measurement would. {regression}{cure}."
+        )
+    return labels
+
+
+def as_declared(found: Coded, declared: list[str], key: str) -> tuple[Coded, list[str]]:
+    """The same rows among the declared names, and the names that match none, whose code is −1.
+
+    A number matches by its value, and a word in another letter case if only one does.
+    """
+
+    def exact(name: str) -> object:
+        is_plain = is_number(name) and len(name) < 40 and "e" not in name.lower()
+        return Decimal(name.replace(",", ".")) if is_plain else name
+
+    names = [tidy(name) for name in declared]
+    places = {exact(name): k for k, name in enumerate(names)}
+    if twice := [name for k, name in enumerate(names) if places[exact(name)] != k]:
+        raise InputError(f"data.{key} lists {quoted(twice[0])} twice. Keep one.")
+    folded: dict[str, int] = {}
+    for k, name in enumerate(names):
+        folded[name.casefold()] = -1 if name.casefold() in folded else k
+    codes = np.array([places.get(exact(n), folded.get(n.casefold(), -1)) for n in found.names])
+    return Coded(names, codes[found.codes]), [found.names[k] for k in np.flatnonzero(codes < 0)]
+
+
+def _name(value: object) -> str:
+    """Empty for a missing value."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() else repr(value) if np.isfinite(value) else ""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return "" if value is None else tidy(str(value))
+
+
+def ordered(names: list[str], codes: Any) -> Coded:
+    """Equal names merged, then sorted: by value if all are integers, so that 2 precedes 10."""
+    order = sorted(set(names))
+    if all(_INTEGER.fullmatch(name) for name in order):
+        order.sort(key=int)
+    place = {name: k for k, name in enumerate(order)}
+    return Coded(order, np.array([place[name] for name in names], dtype=np.int64)[codes])
+
+
+def _note_twins(values: Coded, notes: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in values.names:
+        if (twin := seen.setdefault(name.casefold(), name)) != name:
+            notes.append(f"Kept values that differ only in case apart, as {listed([twin, name])}.")
+            return

@@ -1,0 +1,1 @@
+"""The rules for a table's columns, whatever format it came in."""

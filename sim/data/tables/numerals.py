@@ -1,0 +1,118 @@
+"""Numbers written as text, with either decimal mark and with or without thousands marks."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedbound.sim.data.names import MISSING
+from fedbound.sim.data.source import Where, first, quoted
+from fedbound.sim.errors import InputError
+
+MARKS = (".", ",")
+_OTHER = {".": ",", ",": "."}
+_GAPS = " \u00a0\u202f\u2009'’"
+_GLANCE = 200  # cells that rule most readings out before a whole column is scanned
+# A number with a unit or a currency, a date, or a time: none of them is a category.
+_QUANTITY = (
+    r"^[-+−(<>~]?\p{Sc}?\s?[-+−]?\p{Nd}[\p{Nd}.,'\p{Zs}]*(\PN{0,12}|\PN{1,6}[²³])$"
+    r"|^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|^\d{1,2}:\d\d"
+)
+
+
+def _pattern(mark: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{_OTHER[mark]}{_GAPS}]\d{{3}})+)"
+    return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
+
+
+def _matches(cells: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
+    return pc.match_substring_regex(cells, pattern).to_numpy()
+
+
+def _plain(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
+    with suppress(pa.ArrowInvalid):
+        cells[:_GLANCE].cast(pa.float64())
+        return cells.cast(pa.float64()).to_numpy()
+    return None
+
+
+def possible_marks(cells: pa.ChunkedArray, allowed: Collection[str]) -> set[str]:
+    """The decimal marks under which every cell is a number. 1.234 allows both."""
+
+    plain = _plain(cells) is not None
+    if plain and first_marked(cells[:_GLANCE], ".") is None and first_marked(cells, ".") is None:
+        return set(allowed)
+
+    def fits(mark: str) -> bool:
+        return all(_matches(part, _pattern(mark)).all() for part in (cells[:_GLANCE], cells))
+
+    return {mark for mark in allowed if (plain and mark == ".") or fits(mark)}
+
+
+def parse(cells: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:
+    """For cells that `mark` is possible for."""
+    if mark == ",":
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
+    if (values := _plain(cells)) is not None:
+        return values
+    bare = pc.replace_substring_regex(cells, f"[,{_GAPS}]", "")
+    return pc.replace_substring(bare, "−", "-").cast(pa.float64()).to_numpy()
+
+
+def first_marked(cells: pa.ChunkedArray, marks: str = ".,") -> int | None:
+    flags = np.any([pc.match_substring(cells, mark).to_numpy() for mark in marks], axis=0)
+    return first(flags) if flags.any() else None
+
+
+def has_leading_zeros(cells: pa.ChunkedArray) -> bool:
+    padded = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 1))
+    return pc.any(pc.and_(padded, pc.ascii_is_decimal(cells))).as_py()
+
+
+def require_words(
+    cells: pa.ChunkedArray, allowed: Collection[str], where: Where, cure: str
+) -> None:
+    """Refuses a column that is not numbers throughout, if any of it is meant as numbers."""
+    readings = {mark: _matches(cells, _pattern(mark)) for mark in MARKS}
+    numeric = readings["."] | readings[","]
+    if not numeric.any():
+        quantities = _matches(cells, _QUANTITY)
+        if quantities.mean() > 0.5:
+            row = first(quantities)
+            raise InputError(
+                f"{where(row)}: {_shown(cells[row])} is a date, a time or a number with a unit. "
+                f"Write plain numbers, or add the column to data.ignore_columns{cure}."
+            )
+        return
+    if numeric.mean() < 0.5 and all(
+        _is_word(cell) for cell in cells[:_GLANCE].filter(~numeric[:_GLANCE])
+    ):
+        row = first(numeric)
+        raise InputError(
+            f"{where(row)}: {_shown(cells[row])} is a number among words. Correct it{cure}."
+        )
+    mark = max(allowed, key=lambda mark: readings[mark].sum())
+    row = first(~readings[mark])
+    if numeric[row]:
+        raise InputError(
+            f"{where(row)}: {_shown(cells[row])} is not a number with {mark!r} as its decimal "
+            "mark. Write the whole column with one mark, the one in data.decimal if that is set."
+        )
+    if not _is_word(cells[row]):
+        raise InputError(
+            f"{where(row)}: the value is missing ({_shown(cells[row])}). "
+            "Fill it in, or remove the row."
+        )
+    raise InputError(f"{where(row)}: {_shown(cells[row])} is not a number. Correct it{cure}.")
+
+
+def _is_word(cell: Any) -> bool:
+    return cell.as_py().lower() not in MISSING | {""}
+
+
+def _shown(cell: Any) -> str:
+    return quoted(cell.as_py())

@@ -1,0 +1,1 @@
+"""Writing files whole, locking folders, and running users' Python files."""

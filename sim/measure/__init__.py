@@ -1,0 +1,1 @@
+"""What is measured as the rounds pass."""

@@ -1,0 +1,1 @@
+"""Classifiers as problems, with their gradients by hand or by autograd."""

@@ -1,0 +1,83 @@
+"""Many clients' rows, lined up for one gradient call: minibatches, or all the rows of each."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbound.sim.algorithm.problem import Indices, Local
+from fedbound.sim.compute.blocks import blocks
+from fedbound.sim.compute.devices import upload
+
+if TYPE_CHECKING:
+    from fedbound.sim.models.classifier import Classifier
+
+
+class _Piece(NamedTuple):
+    members: Tensor  # [M], among the block's R·C clients
+    rows: Tensor  # [M, B]
+    weights: Tensor  # [M, B]
+
+
+class Minibatches(Local):
+    def __init__(self, problem: "Classifier", x: Tensor, rows: Tensor):
+        """`rows` is [gradients, R·C, B]. A small step takes less time than making its views."""
+        _, clients, batch = rows.shape
+        self._problem, self._x, self.width = problem, x[:, None], x.shape[-1]
+        self._rows, self._labels = rows.flatten(1).unbind(), problem.labels.take(rows).unbind()
+        self._weights = x.new_full((clients, batch), 1 / batch)
+        self._points = x.new_empty((len(x), clients // len(x), self.width))
+        self._tensors = problem.split(self._points.flatten(0, 1))
+        self._shape = (clients, batch, *problem.features.shape[1:])
+
+    def gradient(self, u: Tensor, q: int) -> Tensor:
+        torch.add(self._x, u, out=self._points)
+        features = self._problem.features.index_select(0, self._rows[q]).view(self._shape)
+        flat = self._problem.gradients(self._tensors, features, self._labels[q], self._weights)
+        return flat.view(u.shape)
+
+
+class FullBatches(Local):
+    def __init__(self, problem: "Classifier", x: Tensor, clients: Indices):
+        self._problem, self._x, self.width = problem, x[:, None], x.shape[-1]
+        self.pieces = list(_pieces(problem, clients))
+
+    def gradient(self, u: Tensor, q: int) -> Tensor:
+        problem, points = self._problem, (self._x + u).flatten(0, 1)
+        total = torch.zeros_like(points)
+        for members, rows, weights in self.pieces:
+            own = problem.gradients(problem.split(points[members]), *problem.rows(rows), weights)
+            total.index_add_(0, members, own)
+        return total.view(u.shape)
+
+
+def _pieces(problem: "Classifier", clients: Indices) -> Iterator[_Piece]:
+    """All the clients' rows. Clients of like size share a piece, and large ones take several.
+
+    A client is padded to less than twice its size, with its own rows at weight 0.
+    """
+    counts, device = problem.counts[clients], problem.labels.device
+    widths = _by_the_largest(counts) if problem.keys is None else _by_own_size(counts)
+    for width in np.unique(widths).tolist():
+        alike = np.flatnonzero(widths == width)
+        for some, span in blocks(len(alike), width, problem.rows_at_once):
+            members = alike[some]
+            slots, own = np.arange(span.start, span.stop), counts[members, None]
+            rows = problem.first_rows[clients[members], None] + slots % own
+            weights = upload((slots < own) / own, device).to(problem.features.dtype)
+            yield _Piece(upload(members, device), upload(rows, device), weights)
+
+
+def _by_own_size(counts: Indices) -> Indices:
+    """The next of 1, 2, 3, 4, 6, 8, 12…, so that no user decides how another is padded."""
+    power = 2 ** np.frexp(counts - 1)[1].astype(np.int64)
+    return np.where(4 * counts <= 3 * power, 3 * power // 4, power)
+
+
+def _by_the_largest(counts: Indices) -> Indices:
+    """The most rows of any client with the same next power of two."""
+    classes, largest = np.frexp(counts - 1)[1], np.zeros(64, np.int64)
+    np.maximum.at(largest, classes, counts)
+    return largest[classes]

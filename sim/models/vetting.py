@@ -1,0 +1,116 @@
+"""Trying a module on a few rows, to learn whether it can be trained privately."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedbound.sim.compute.devices import generator_states, seeded
+from fedbound.sim.errors import InputError
+from fedbound.sim.models.user_module import WorkingCopy
+
+_BYPASS = "which would bypass the clip and the noise"
+
+
+def refuse_batch_norm(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            raise InputError(
+                f"the model's layer {name!r} is a {type(layer).__name__}, whose statistics learn "
+                f"from the data, {_BYPASS}. Use nn.GroupNorm."
+            )
+
+
+class Vetted:
+    """Making one raises InputError for a module that does not fit the rows, or leaks them."""
+
+    def __init__(self, working: WorkingCopy, point: Tensor, rows: Tensor, classes: int):
+        self._working, self._point, self._rows = working, point, rows
+        self._fixed = {name: tensor.clone() for name, tensor in self._fixed_tensors()}
+        with seeded(0, point.device), torch.enable_grad():
+            before = generator_states(point.device)
+            logits, self.row_cost = self._measured_forward()
+            after = generator_states(point.device)
+        self.random, self.random_outside_torch = before != after, before[1:] != after[1:]
+        shape = tuple(logits.shape) if isinstance(logits, Tensor) else ()
+        if len(shape) != 2 or shape[0] != len(rows) or shape[1] < classes:
+            raise InputError(
+                f"the model returns {shape or type(logits).__name__} for {len(rows)} rows. "
+                f"It should return the logits of all {classes} classes, in a tensor of shape "
+                f"{len(rows), classes}."
+            )
+        self._logits = logits.detach()
+        if {id(leaf) for leaf in _leaves(logits)} - {id(p) for p in working.trained.values()}:
+            raise InputError(
+                "the model uses a trainable tensor that is not among its copy's parameters, as "
+                "through a lambda that names self. Use a method or a submodule instead."
+            )
+        self._probe(rows.flip(0)[1:], training=True)
+        self.require_unchanged()
+        if not close(self._probe(rows, False)[0], self._probe(rows[[0] * len(rows)], False)[0]):
+            raise InputError(
+                "the model's output for a row depends on the other rows of its batch, so that a "
+                "client's loss would depend on how its rows are batched. Normalise each row alone."
+            )
+
+    def require_unchanged(self) -> None:
+        """State can change on some rows only, so this is asked again as the run goes on."""
+        for name, tensor in self._fixed_tensors():
+            if name not in self._fixed or not _same(self._fixed[name], tensor):
+                raise InputError(
+                    f"the model's {name!r} changes as it runs, {_BYPASS}. Use layers that keep no "
+                    "state: nn.GroupNorm for running statistics, weight norm for spectral norm."
+                )
+        if not close(self._probe(self._rows, training=True), self._logits):
+            raise InputError(
+                f"the model's output depends on the rows that it saw before, {_BYPASS}. Keep no "
+                "state between calls, and draw from torch's own generator."
+            )
+
+    def _probe(self, rows: Tensor, training: bool) -> Tensor:
+        with seeded(0, rows.device), torch.enable_grad():  # as at first, since modules look at it
+            return self._working.logits(self._point, rows, training).detach()
+
+    def _fixed_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        module = self._working.module
+        yield from module.named_buffers()
+        yield from ((k, p) for k, p in module.named_parameters() if not p.requires_grad)
+
+    def _measured_forward(self) -> tuple[Any, int]:
+        """The logits, and the numbers in one row's activations."""
+        sizes = [self._rows.numel()]
+
+        def count(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+            sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+
+        point = self._point.clone()
+        with nn.modules.module.register_module_forward_hook(count):
+            logits = self._working.logits(point, self._rows, training=True)
+        if not _same(point, self._point):
+            raise InputError(
+                f"the model changes its own parameters as it runs, {_BYPASS}. Remove what does, "
+                "such as an embedding's max_norm."
+            )
+        return logits, sum(sizes) // len(self._rows)
+
+
+def close(a: Tensor, b: Tensor) -> bool:
+    """Equal but for rounding."""
+    a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
+    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-4 * b.abs().max())
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _leaves(output: Tensor) -> Iterator[Tensor]:
+    """The trainable tensors that it was computed from."""
+    seen, nodes = set(), [output.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable

@@ -1,0 +1,76 @@
+"""What a run's ε covers, in the words of the terminal, the summary and the report."""
+
+from collections.abc import Iterator
+
+from fedbound.sim.algorithm.secret import KEY_FILE
+from fedbound.sim.config.run import Config
+from fedbound.sim.store.folder import Summary
+
+ONLY_THE_MODEL = (
+    "Only the model is private. Losses, accuracies, the tables of clients, TensorBoard, the report "
+    "and the rest of the run folder are not."
+)
+
+
+def coverage(config: Config, summary: Summary) -> list[str]:
+    """Empty for a run without noise, which promises nothing."""
+    if not config.protocol.sigma:
+        return []
+    public = "; ".join([f"N = {summary.clients:,}", *summary.taken_as_public])
+    return [
+        *warnings(config, summary),
+        f"The unit is {unit(config, summary.named_clients)}. The adjacency is to "
+        f"{summary.adjacency}, and δ = {summary.delta:g}.",
+        ONLY_THE_MODEL,
+        *[f"Taken to be public: {public}."] * config.on_own_data,
+        *[f"The noise is secret for as long as the run's {KEY_FILE} is."] * config.secret,
+    ]
+
+
+def unit(config: Config, named_clients: bool | None) -> str:
+    if named_clients:
+        return "one user, with all the rows that have its id"
+    if named_clients is None or config.data is None:
+        return "one client"
+    return (
+        "one client as dealt, not a person or a row: the data does not name its users, and the "
+        "deal is taken to be public"
+    )
+
+
+def warnings(config: Config, summary: Summary) -> Iterator[str]:
+    """Why the ε is worth less than it looks."""
+    if void := why_void(config, summary):
+        yield void
+    elif not config.secret:
+        yield (
+            "This ε describes a simulation: anyone who knows the seed can subtract the noise."
+            + " For secret noise, give no seed." * config.on_own_data
+        )
+    yield from delta_warning(summary.delta, summary.clients)
+    if config.secret and config.replicates > 1:
+        yield f"ε covers one of the {config.replicates:,} replicates. Releasing more spends more."
+
+
+def why_void(config: Config, summary: Summary) -> str | None:
+    if not (summary.pooled and config.protocol.sigma):
+        return None
+    return (
+        "This run follows the first release's rules, and its ε does not hold: its noise comes from "
+        f"seed {config.seed}, so anyone can subtract it"
+        + (
+            ", and its hold-out split and minibatches were drawn for all users together, so one "
+            "user can change the others' updates. For a private model, run into a new folder with "
+            "no seed."
+            if config.on_own_data
+            else ". It describes a simulation."
+        )
+    )
+
+
+def delta_warning(delta: float, clients: int) -> Iterator[str]:
+    if clients > 1 and delta >= 1 / clients:
+        yield (
+            "Warning: δ is not below 1/N, so this guarantee would allow publishing one user's "
+            f"data. Lower delta to well under {1 / clients:.3g}."
+        )

@@ -1,0 +1,62 @@
+"""Digests of what a config only names: the rows as they were loaded, and a user's model."""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.config.file import in_memory
+from fedbound.sim.config.run import MODEL_KINDS, Config, Model
+from fedbound.sim.models.classifier import Classifier
+
+_NUMBERS_AT_ONCE = 2**24  # copied from the device
+_known: WeakKeyDictionary[Problem, dict[str, str]] = WeakKeyDictionary()
+
+
+def fingerprints(config: Config, problem: Problem) -> dict[str, str]:
+    """By the key that names each. Paths do not enter them, so files may move."""
+    if not isinstance(problem, Classifier):
+        return {}
+    if problem not in _known:
+        found, kind = {"data.source": _digest(_rows(problem))}, (config.model or Model()).kind
+        if kind not in MODEL_KINDS and not in_memory(kind):
+            found["model.kind"] = _digest(_model(problem, kind))
+        _known[problem] = found
+    return _known[problem]
+
+
+def _rows(problem: Classifier) -> Iterator[Tensor | bytes]:
+    yield from (problem.features, problem.labels, torch.from_numpy(problem.counts))
+    for rows in problem.held_out.values():
+        yield from rows
+    yield ascii(tuple(problem.names)).encode()
+
+
+def _model(problem: Classifier, kind: str) -> Iterator[Tensor | bytes]:
+    """Its file, the files beside it that define its layers, and all that it starts with."""
+    file, _, factory = kind.rpartition(":")
+    module, own = problem.module(problem.start), Path(file).resolve()
+    homes = {sys.modules.get(type(layer).__module__) for layer in module.modules()}
+    files = {Path(path).resolve() for home in homes if (path := getattr(home, "__file__", None))}
+    yield factory.encode()
+    for path in own, *sorted(path for path in files - {own} if path.parent == own.parent):
+        yield path.read_bytes().replace(b"\r\n", b"\n")
+    for tensor in *module.parameters(), *module.buffers():
+        yield tensor.detach().to_dense()
+
+
+def _digest(parts: Iterable[Tensor | bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, bytes):
+            digest.update(b"%d:%b" % (len(part), part))
+            continue
+        digest.update(str(tuple(part.shape)).encode())
+        for piece in part.reshape(-1).split(_NUMBERS_AT_ONCE) if part.numel() else ():
+            digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,165 @@
+"""The run folder's layout, and reading it back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from fedbound.sim.config.run import Config
+from fedbound.sim.config.settings import config_as_run
+from fedbound.sim.errors import InputError
+from fedbound.sim.files.stored_json import read_json
+from fedbound.sim.files.stored_parquet import read_parquet
+from fedbound.sim.measure.quantities import TABLES
+from fedbound.sim.store.schema import require_whole
+
+RUN_FORMAT = 1
+
+
+class Summary(BaseModel):
+    """summary.json. The results are null until the run ends, and ε is null if it is not private."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    format: int = RUN_FORMAT
+    status: Literal["unfinished", "complete", "diverged"]
+    versions: dict[str, str]
+    device: str
+    gpu: str | None = None  # its model, on which the draws depend
+    since_round: int = 0  # the first that ran on this device with these versions
+    fingerprints: dict[str, str] | None = None  # of the data, a user's model, and the key
+    settings: dict[str, str] = {}  # what config.toml must still say
+    clients: int = Field(ge=1, lt=2**63)
+    parameters: int = Field(ge=1, lt=2**63)
+    kept_share: float = Field(gt=0, le=1)
+    constants: dict[str, float | None]
+    stochastic: bool | None = None  # whether gradients are random
+    notes: list[str] = []  # what was read, and what was left out
+    delta: float = Field(gt=0, lt=1)
+    accountant: str
+    adjacency: str
+    noise_multiplier: float | None = None
+    target_epsilon: float | None = None
+    # Whether users' draws came from shared streams. The first release's did, and it says nothing.
+    pooled: bool = True
+    named_clients: bool | None = None  # whether the clients are the data's own users
+    secret_noise: bool = False
+    taken_as_public: list[str] = []  # what all users' rows settled together, besides N
+    coverage: list[str] = []  # what ε covers, in words
+    # Written ahead, so that no file holds a round that these two do not cover.
+    rounds_done: int = Field(default=0, ge=0)
+    epsilon: float | None = Field(default=None, ge=0)
+    final_loss: float | None = None
+    final_test_accuracy: float | None = None
+    final_validation_accuracy: float | None = None
+
+    @field_validator("constants")
+    @classmethod
+    def _bounds_on_norms(cls, constants: dict[str, float | None]) -> dict[str, float | None]:
+        if any((value or 0) < 0 for name, value in constants.items() if name != "f_star"):
+            raise ValueError("a bound on a norm is negative")
+        return constants
+
+
+class StoredNames(BaseModel):
+    """names.json: the source's own name for each number."""
+
+    format: int = RUN_FORMAT
+    classes: list[str]
+    features: list[str]
+    clients: list[str]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A stored run. Each of `tables` has a row for each replicate, round and index of its own."""
+
+    path: Path
+    config: Config
+    summary: Summary
+    tables: dict[str, pd.DataFrame]
+
+    @property
+    def rounds(self) -> pd.DataFrame:
+        return self.tables["rounds"]
+
+    @property
+    def clients(self) -> pd.DataFrame:
+        return self.tables["clients"]
+
+
+def read_summary(folder: Path) -> Summary:
+    if not (folder / "summary.json").is_file():
+        cure = "Give the --out folder of `fedbound run`"
+        if inner := min(folder.glob("*/summary.json"), default=None):
+            cure = f"Give one of the runs in it, such as {inner.parent}"
+        raise InputError(f"{folder} is not a run folder: it has no summary.json. {cure}.")
+    return read_json(folder / "summary.json", Summary, RUN_FORMAT)
+
+
+def read_run(folder: Path) -> RunFolder:
+    """A run that is complete, stopped or still going."""
+    before = read_summary(folder)
+    if before.status == "unfinished" and not part_paths(folder, "rounds"):
+        raise InputError(f"{folder} holds no finished round. Continue it with `run --resume`.")
+    config = config_as_run(folder, before.settings)
+    if (folder / "names.json").exists():
+        read_json(folder / "names.json", StoredNames, RUN_FORMAT)
+    tables = {name: _read_table(folder, name) for name in TABLES}
+    try:
+        # Parts are written table by table, rounds last, so a killed run can have rows beyond it.
+        stored = pc.field("round") <= pc.max(tables["rounds"]["round"])
+        tables = {name: table.filter(stored) for name, table in tables.items()}
+    except (KeyError, pa.ArrowException):
+        raise InputError(f"{folder}: a table's column of rounds is damaged. Restore it.") from None
+    rounds = require_whole(folder, config, tables, first=0)
+    # The summary is read after the tables, so that its ε covers them even if the run went on.
+    summary = read_summary(folder)
+    owners = tables["clients"]["client"].to_numpy()
+    if (
+        config.protocol.cohort_size > summary.clients
+        or ((owners < 0) | (owners >= summary.clients)).any()
+    ):
+        raise InputError(f"{folder}: the clients do not match summary.json. Restore them.")
+    complete = summary.status == before.status == "complete"
+    if 0 < summary.rounds_done < rounds or (complete and rounds != summary.rounds_done):
+        raise InputError(
+            f"{folder}: the tables have {rounds} rounds and summary.json has "
+            f"{summary.rounds_done}. Restore them."
+        )
+    frames = {
+        name: table.to_pandas().sort_values(
+            ["replicate", "round", *TABLES[name]], ignore_index=True
+        )
+        for name, table in tables.items()
+    }
+    return RunFolder(folder, config, summary, frames)
+
+
+def read_final(folder: Path) -> pd.DataFrame:
+    """Each replicate's results at the end of a complete run."""
+    return read_parquet(folder / "final.parquet", RUN_FORMAT).to_pandas()
+
+
+def part_path(folder: Path, table: str, first_round: int) -> Path:
+    return folder / f"{table}.parquet" / f"part-{first_round:07}.parquet"
+
+
+def part_paths(folder: Path, table: str) -> list[Path]:
+    return sorted((folder / f"{table}.parquet").glob(f"part-{'[0-9]' * 7}.parquet"))
+
+
+def _read_table(folder: Path, name: str) -> pa.Table:
+    path = folder / f"{name}.parquet"
+    files = [path] if path.is_file() else part_paths(folder, name)
+    parts = [read_parquet(file, RUN_FORMAT) for file in files]
+    try:
+        # A run that a later release extended may have measured more since.
+        columns = parts[0].column_names
+        return pa.concat_tables([part.select(columns) for part in parts])
+    except (IndexError, KeyError, pa.ArrowException):
+        raise InputError(f"{path} is missing or damaged. Restore it.") from None

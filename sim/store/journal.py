@@ -1,0 +1,188 @@
+"""A run's files, written in an order that leaves them sound wherever the process is killed.
+
+The summary goes first, so that its ε covers all that follows: the tables, the events, and last the
+checkpoint, which so never has a round that the tables lack.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from tensorboard.compat.proto.event_pb2 import Event
+
+from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.algorithm.secret import KEY_FILE, Secret, write_secret
+from fedbound.sim.config.file import config_text
+from fedbound.sim.config.run import Config
+from fedbound.sim.config.settings import recorded
+from fedbound.sim.files.atomic import write_whole
+from fedbound.sim.files.stored_json import write_json
+from fedbound.sim.files.stored_parquet import write_parquet
+from fedbound.sim.measure.simulation import State, smallest_kept_share
+from fedbound.sim.store import checkpoint, rewind, tensorboard
+from fedbound.sim.store.coverage import coverage, why_void
+from fedbound.sim.store.event_file import append_events, replace_events, wall_times
+from fedbound.sim.store.fingerprint import fingerprints
+from fedbound.sim.store.folder import RUN_FORMAT, StoredNames, Summary
+from fedbound.sim.store.resume import Earlier, environment
+from fedbound.sim.store.schema import ACCURACIES
+from fedbound.sim.store.tables import Columns, Rows, Tables
+
+# What describes a run as it was, and so is wrong once it goes on.
+_DERIVED = "verdicts.json", "report.html", "final.parquet"
+
+
+class Accounting(NamedTuple):
+    """What the caller's accountant says of the run; sim/ knows no bound."""
+
+    epsilons: Sequence[float]
+    accountant: str
+    adjacency: str
+    target_epsilon: float | None
+
+
+class Journal:
+    """Making one starts the folder, or takes an earlier run back to its checkpoint."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        problem: Problem,
+        accounting: Accounting,
+        earlier: Earlier | None,
+        secret: Secret | None,
+    ):
+        self._folder, self._config, self._problem = folder, config, problem
+        self._epsilons = accounting.epsilons
+        self._times: dict[int, float] = {}  # of the rounds that are added but not stored
+        self._summary = _summary(config, problem, accounting, earlier, secret)
+        self._saved = earlier.state.rounds_done if earlier else 0
+        rewind.require_kept(folder, config, self._saved)
+        self._account(earlier.summary.rounds_done if earlier else 0)
+        self._remove(*_DERIVED)
+        if secret is not None:  # before the config, without which the run starts anew
+            write_secret(folder, secret)
+        write_whole(folder / "config.toml", config_text(config).encode())
+        if problem.names.classes:
+            write_json(folder / "names.json", StoredNames(**problem.names._asdict()))
+        if not self._saved:
+            self._remove(checkpoint.LATEST)
+        self._events = replace_events(folder, self._kept_events())
+        rewind.drop_later_parts(folder, self._saved)
+        self._tables = Tables(folder)
+
+    @property
+    def full(self) -> bool:
+        return self._tables.full
+
+    def add(self, t: int, rows: Rows, wall_time: float) -> None:
+        rows["rounds"]["epsilon"] = np.full(self._config.replicates, self._epsilons[t])
+        self._tables.add(rows)
+        self._times[t] = wall_time
+
+    def store(self) -> None:
+        """Write the rounds that were added."""
+        if self._times:
+            self._account(max(self._times) + 1)
+            parts = self._tables.flush()
+            self._remove("verdicts.json")
+            events = tensorboard.round_events(parts["rounds"], parts["clients"], self._times)
+            append_events(self._events, events)
+            self._times = {}
+
+    def save(self, state: State) -> None:
+        """Store, and write a checkpoint of the models after the last round that was added."""
+        self.store()
+        if state.rounds_done > self._saved:
+            checkpoint.write_checkpoint(self._folder, self._problem, state)
+            self._saved = state.rounds_done
+
+    def diverge(self) -> None:
+        self.store()
+        self._summary.status = "diverged"
+        write_json(self._folder / "summary.json", self._summary)
+
+    def complete(self, results: Columns) -> None:
+        """`results` has each replicate's loss, and the accuracies that the problem has."""
+        replicates = np.arange(self._config.replicates)
+        absent = np.full(len(replicates), np.nan)
+        final = {name: results.get(name, absent) for name in ("loss", *ACCURACIES)}
+        self._remove(*_DERIVED, checkpoint.PREVIOUS)
+        table = pa.table({"replicate": replicates, **final})
+        write_parquet(self._folder / "final.parquet", table, RUN_FORMAT)
+        for name, values in final.items():
+            setattr(self._summary, f"final_{name}", _finite(values.mean()))
+        self._summary.status = "complete"
+        write_json(self._folder / "summary.json", self._summary)
+
+    def _account(self, rounds: int) -> None:
+        """A round that was ever stored stays spent, also while it waits to be run again."""
+        self._summary.rounds_done = rounds = max(rounds, self._summary.rounds_done)
+        self._summary.epsilon = _finite(self._epsilons[rounds - 1]) if rounds else None
+        write_json(self._folder / "summary.json", self._summary)
+
+    def _kept_events(self) -> Iterator[list[Event]]:
+        now = time.time()
+        times = defaultdict(lambda: now, wall_times(self._folder))
+        yield tensorboard.opening_events(self._config, self._problem, times[0])
+        for path, parts in rewind.kept_parts(self._folder, self._saved):
+            rounds = rewind.restate(path, parts["rounds"], self._config, self._epsilons)
+            yield tensorboard.round_events(rounds, parts["clients"], times)
+
+    def _remove(self, *names: str) -> None:
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
+
+
+def _summary(
+    config: Config,
+    problem: Problem,
+    accounting: Accounting,
+    earlier: Earlier | None,
+    secret: Secret | None,
+) -> Summary:
+    summary = Summary(
+        status="unfinished",
+        **environment(problem),
+        fingerprints=fingerprints(config, problem)
+        | ({KEY_FILE: secret.fingerprint} if secret else {}),
+        settings=recorded(config),
+        clients=problem.clients,
+        parameters=len(problem.start),
+        kept_share=smallest_kept_share(problem, config.protocol.sparsity),
+        constants={k: v and _finite(v) for k, v in asdict(problem.constants()).items()},
+        stochastic=problem.stochastic,
+        notes=list(problem.notes),
+        delta=config.protocol.delta,
+        accountant=accounting.accountant,
+        adjacency=accounting.adjacency,
+        noise_multiplier=config.protocol.sigma,
+        target_epsilon=accounting.target_epsilon,
+        pooled=problem.pooled,
+        named_clients=problem.named_clients,
+        secret_noise=secret is not None,
+        taken_as_public=list(problem.inferred),
+    )
+    summary.coverage = coverage(config, summary)
+    if earlier is not None and earlier.summary.rounds_done:
+        old = earlier.summary
+        summary.notes, summary.since_round = list(old.notes or problem.notes), old.since_round
+        if earlier.elsewhere:
+            summary.since_round = old.rounds_done
+            versions = ", ".join(map(" ".join, old.versions.items()))
+            where = f"on {old.gpu or old.device}, with {versions}"
+            summary.notes.append(f"Before round {old.rounds_done} it ran {where}.")
+    if (void := why_void(config, summary)) and void not in summary.notes:
+        summary.notes.append(void)
+    return summary
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

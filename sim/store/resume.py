@@ -1,0 +1,226 @@
+"""Whether a stored run may go on under a config, and from where. Nothing here writes."""
+
+import math
+import reprlib
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.algorithm.secret import KEY_FILE, Secret, read_secret
+from fedbound.sim.compute.devices import full_precision
+from fedbound.sim.config.data import DIGITS
+from fedbound.sim.config.run import MODEL_KINDS, Config
+from fedbound.sim.config.settings import config_as_run, settings
+from fedbound.sim.errors import Diverged, InputError
+from fedbound.sim.files.stored_parquet import read_parquet
+from fedbound.sim.measure.quantities import Detail
+from fedbound.sim.measure.simulation import State, prepare, simulate
+from fedbound.sim.store.checkpoint import read_checkpoint
+from fedbound.sim.store.fingerprint import fingerprints
+from fedbound.sim.store.folder import RUN_FORMAT, Summary, part_path, read_summary
+
+_DRAWING = "fedbound", "torch", "numpy"  # the libraries on which a run's draws depend
+_SECRET_DRAWING = *_DRAWING, "randomgen"
+_ANEW = "or run into a new folder"
+_version = cache(version)  # parsing the metadata takes longer than a small run
+
+
+class Earlier(NamedTuple):
+    """A stored run, and how it goes on."""
+
+    summary: Summary
+    state: State
+    config: Config  # with the stored σ in place of a target
+    target_epsilon: float | None  # if the run still keeps to it
+    finished: bool
+    elsewhere: bool  # whether it goes on on another device, or with other libraries
+    secret: Secret | None
+
+
+def began_pooled(folder: Path) -> bool:
+    """Whether the first release began a run here. It goes on by that release's rules."""
+    stored = all((folder / name).exists() for name in ("summary.json", "config.toml"))
+    return stored and read_summary(folder).pooled
+
+
+def environment(problem: Problem) -> dict[str, Any]:
+    """The fields of a summary that say where a run is computed."""
+    device = problem.start.device
+    return {
+        "versions": {name: _version(name) for name in (*_SECRET_DRAWING, "dp-accounting")},
+        "device": str(device),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+    }
+
+
+def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | None:
+    """None if the run was killed before it had stored its config."""
+    summary = read_summary(folder)
+    if not summary.rounds_done and not (folder / "config.toml").exists():
+        return None
+    stored = config_as_run(folder, summary.settings)
+    config = _with_stored_noise(folder, config, stored, summary)
+    _require_same_config(folder, config, stored, summary, problem)
+    _require_same_inputs(folder, config, summary, problem)
+    if summary.status == "diverged":
+        raise Diverged(
+            f"the run in {folder} diverged in round {summary.rounds_done - 1}, and would again. "
+            "Lower protocol.server_lr, local_lr or clip_norm, and run into a new folder."
+        )
+    state = read_checkpoint(folder, problem, config.replicates)
+    planned = summary.rounds_done if summary.status == "complete" else stored.protocol.rounds
+    finished = summary.status == "complete" and state.rounds_done == config.protocol.rounds
+    # A run without fingerprints is from a release that wrote its summary only as it stopped.
+    unknown = summary.fingerprints is None and summary.status != "complete"
+    if unknown:
+        state = State(0, problem.start.expand(config.replicates, -1))
+    elif not state.rounds_done <= summary.rounds_done <= stored.protocol.rounds:
+        raise InputError(f"{folder}: summary.json does not match the other files. Restore it.")
+    change = _changed_environment(summary, problem)
+    if not finished and summary.fingerprints is None:
+        _require_same_problem(folder, config, summary, problem, state)
+        _require_same_first_round(folder, config, summary, problem)
+    if unknown or state.rounds_done < summary.rounds_done:
+        _require_same_draws(folder, summary, state, change)
+    target = summary.target_epsilon if config.protocol.rounds == planned else None
+    secret = None
+    if config.secret and not finished:
+        secret = read_secret(folder, (summary.fingerprints or {}).get(KEY_FILE))
+    return Earlier(summary, state, config, target, finished, change is not None, secret)
+
+
+def _with_stored_noise(folder: Path, config: Config, stored: Config, summary: Summary) -> Config:
+    """A target is never calibrated twice, since the rounds that are stored had their σ."""
+    protocol, sigma = config.protocol, stored.protocol.sigma
+    if protocol.target_epsilon is None:
+        return config
+    cure = f"To go on with its noise, give noise_multiplier = {sigma!r} in place of target_epsilon"
+    if protocol.target_epsilon != summary.target_epsilon:
+        was = "none" if summary.target_epsilon is None else f"{summary.target_epsilon:g}"
+        raise InputError(
+            f"protocol.target_epsilon is {protocol.target_epsilon:g}, but the run in {folder} has "
+            f"{was}. {cure}, {_ANEW}."
+        )
+    if protocol.rounds > stored.protocol.rounds:
+        raise InputError(
+            f"protocol.rounds is {protocol.rounds}, but the run in {folder} spends all of its "
+            f"target_epsilon in {stored.protocol.rounds}. {cure}, and accept a larger ε; {_ANEW}."
+        )
+    resolved = protocol.model_copy(update={"noise_multiplier": sigma, "target_epsilon": None})
+    return config.model_copy(update={"protocol": resolved})
+
+
+def _require_same_config(
+    folder: Path, config: Config, stored: Config, summary: Summary, problem: Problem
+) -> None:
+    new, old = settings(config), settings(stored)
+    free = set(summary.fingerprints or ()) & set(fingerprints(config, problem))
+    if config.protocol.rounds > stored.protocol.rounds:
+        free.add("protocol.rounds")
+    if str(problem.start.device) == summary.device:
+        free.add("device")
+
+    def shown(value: Any) -> str:
+        return (
+            "not set"
+            if value is None
+            else repr(value)
+            if isinstance(value, str)
+            else reprlib.repr(value)
+        )
+
+    changes = [
+        f"{key} is {shown(new.get(key))} but was {shown(old.get(key))}"
+        for key in new | old
+        if key not in free and new.get(key) != old.get(key)
+    ]
+    if changes:
+        raise InputError(
+            f"the run in {folder} has another config: {'; '.join(changes)}. A resume may only "
+            f"raise protocol.rounds: change it back, {_ANEW}."
+        )
+
+
+def _require_same_inputs(folder: Path, config: Config, summary: Summary, problem: Problem) -> None:
+    names = settings(config)
+    for key, digest in fingerprints(config, problem).items():
+        if summary.fingerprints is not None and summary.fingerprints.get(key) != digest:
+            what = "rows" if key == "data.source" else "code or starting weights"
+            raise InputError(
+                f"{key} ({names[key]}) has changed: it gives other {what} than the run in "
+                f"{folder} had. Restore it, {_ANEW}."
+            )
+
+
+def _require_same_problem(
+    folder: Path, config: Config, summary: Summary, problem: Problem, state: State
+) -> None:
+    """Without fingerprints, the config alone must fix the problem, and give the stored loss."""
+    own_model = config.model is not None and config.model.kind not in MODEL_KINDS
+    if own_model or (config.data is not None and config.data.source != DIGITS):
+        raise InputError(
+            f"the run in {folder} stored no fingerprint of its "
+            f"{'model.kind' if own_model else 'data.source'}, which may have changed since. "
+            "Run into a new folder."
+        )
+    if summary.final_loss is not None and state.rounds_done == summary.rounds_done:
+        with torch.no_grad():
+            loss = float(problem.loss(state.x).mean())
+        if not math.isclose(loss, summary.final_loss, rel_tol=1e-4):
+            raise InputError(
+                f"the models in {folder} have a loss of {loss:.6g} here, not the stored "
+                f"{summary.final_loss:.6g}, so the problem has changed. Run into a new folder."
+            )
+
+
+def _require_same_first_round(
+    folder: Path, config: Config, summary: Summary, problem: Problem
+) -> None:
+    """Without a record of the settings, this is what shows an edit of config.toml."""
+    if not (path := part_path(folder, "rounds", 0)).exists():
+        return
+    stored = read_parquet(path, RUN_FORMAT).slice(0, config.replicates).to_pydict()
+    with full_precision(), torch.no_grad():
+        again = next(simulate(prepare(config, problem), lambda _: Detail.BASIC)).measured
+    same_noise = summary.device == str(problem.start.device)
+    names = ["cohort_size", "aggregate_norm", *["noise_norm", "step_norm"] * same_noise]
+    differs = [
+        name
+        for name in names
+        if len(stored.get(name, ())) != config.replicates
+        or not np.allclose(again[name].cpu(), stored[name], rtol=1e-4, atol=0)
+    ]
+    if differs or summary.noise_multiplier not in (None, config.protocol.sigma):
+        raise InputError(
+            f"{folder / 'config.toml'} does not give the stored first round here, so it or the "
+            f"draws have changed. Restore it, {_ANEW}."
+        )
+
+
+def _changed_environment(summary: Summary, problem: Problem) -> str | None:
+    here = environment(problem)
+    then, now = summary.device.partition(":")[0], problem.start.device.type
+    if (then, summary.gpu) != (now, here["gpu"]):
+        return f"on {summary.gpu or then}, and this is {here['gpu'] or now}"
+    for name in _SECRET_DRAWING if summary.secret_noise else _DRAWING:
+        if summary.versions.get(name) != here["versions"][name]:
+            return f"with {name} {summary.versions.get(name)}, and this is {here['versions'][name]}"
+    return None
+
+
+def _require_same_draws(folder: Path, summary: Summary, state: State, change: str | None) -> None:
+    """Stored rounds beyond the checkpoint run again. With other noise they would count twice."""
+    again = f"the stored rounds of {folder} from {state.rounds_done} on must be run again"
+    risk = "Other noise for them would spend more than the stated ε"
+    if state.rounds_done < summary.since_round:
+        raise InputError(
+            f"{again}, but those before {summary.since_round} ran on another device or with other "
+            f"libraries. {risk}. Restore the checkpoint, {_ANEW}."
+        )
+    if change is not None:
+        raise InputError(f"{again}, but they ran {change}. {risk}. Resume as it ran, {_ANEW}.")

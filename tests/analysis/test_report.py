@@ -1,0 +1,171 @@
+"""The report's numbers and markup."""
+
+import re
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+
+import fedbound
+from fedbound import at_most, claim
+from fedbound.analysis import wording
+from fedbound.analysis.diagnosis import predictions
+from fedbound.analysis.figures.illustration import Illustration
+from fedbound.analysis.report import page as report
+from fedbound.analysis.report.chain import proof_chain
+from fedbound.analysis.report.page import render_report
+from fedbound.analysis.report.sections import Section, distinct_names
+from fedbound.checks.judging.results import Result, Verdicts, write_verdicts
+from fedbound.checks.judging.stored import stored_evidence
+from fedbound.sim.store.folder import read_run
+
+from builders import CLAIMS, digits, separable
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.ids, self.text = [], [], set(), ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+        self.ids |= {value for name, value in attributes if name == "id"}
+
+    def handle_data(self, data):
+        self.text += data
+
+    def outside_links(self):
+        return [to for to in self.links if not to.startswith("data:") and to[1:] not in self.ids]
+
+
+def test_the_page_is_self_contained_with_the_findings_first(digits_run, tmp_path):
+    page = Page(fedbound.report(digits_run, out=tmp_path / "new" / "page.html"))
+    assert page.outside_links() == []
+    assert page.tags.index("table") < page.tags.index("math") < page.tags.index("img")
+    findings = re.search(
+        r"(?s)Key and notation\s+Findings\s+Run: digits(.*?)Run: digits", page.text
+    )[1]
+    assert re.search(r"(?s)test accuracy 0\.\d+ after 200 rounds.*ε = 21\.55", findings)
+    assert re.search(r"(?s)Convergence.*Clip gap.*Noise error", page.text)
+    assert "<sub>" not in page.text
+    assert "ε = 21.55 at δ = 1e-05 (add or remove one user; PLD accountant)" in page.text
+    assert "transcription" in page.text
+
+
+def test_the_plotted_prediction_ends_at_the_checked_one(digits_run):
+    run, checked = read_run(digits_run), fedbound.check(digits_run)["theorem2-repaired"]
+    last = predictions.convergence(run, stored_evidence(run).setting).iloc[-1]
+    assert (last["observed"], last["repaired"]) == pytest.approx((checked.lhs, checked.rhs))
+
+
+def test_each_prefix_of_gradient_descent_has_its_closed_form(tmp_path):
+    run = read_run(fedbound.run(separable(shape="quadratic", local_lr=0.5, rounds=3), tmp_path))
+    table = predictions.convergence(run, stored_evidence(run).setting)
+    assert table["observed"].tolist() == [1, 5 / 8, 7 / 16]
+    assert table["repaired"].tolist() == pytest.approx([2, 1, 2 / 3])
+
+
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning", "error:::fedbound")
+@pytest.mark.parametrize(
+    "tables",
+    [
+        separable([[0]]),
+        separable([[1]] * 50, cohort_size=1, sampling="poisson", seed=1),
+        separable([[1], [-2]], shape="quadratic", rounds=3, noise_multiplier=1),
+        digits(measure_every=0, noise_at="server"),
+        digits(model={"kind": "mlp"}, measure_every=2, rounds=5, replicates=2),
+    ],
+)
+def test_unusual_runs_have_a_report_without_nan(tables, tmp_path):
+    text = Page(fedbound.report(fedbound.run(tables, tmp_path))).text
+    assert "Noise error" in text
+    assert not re.search(r"\b(nan|inf|None)\b", text)
+
+
+def test_users_text_stays_text(tmp_path):
+    name = "<script>../x"
+
+    @claim(name, source="<b>", rests_on=["eq24"])
+    def hostile(m, s):
+        """<img src=x> a_{<i>} b^{</sup>} my_own_bound"""
+        return at_most(1, {"<u>": 0, "other": 0})
+
+    verdicts = fedbound.verify(tmp_path / "search", claims=[hostile, CLAIMS["eq24"]], workers=1)
+    assert verdicts[name].counterexample == "counterexamples/script-x.toml"
+    fedbound.run(separable(), tmp_path / "<em>")
+    page = Page(fedbound.report(tmp_path / "search", tmp_path / "<em>"))
+    assert not {"script", "i", "u", "em"} & set(page.tags)
+    assert page.outside_links() == []
+    assert all(text in page.text for text in (name, "<img src=x>", "<em>", "my_own_bound"))
+
+
+def test_the_chain_puts_each_step_right_of_its_premises():
+    drawn = proof_chain([Result.of(c, c.expected) for c in CLAIMS.values()])
+    column = {node.result.id: node.x for node in drawn.nodes}
+    links = [(premise, c.id) for c in CLAIMS.values() for premise in c.rests_on]
+    assert len(drawn.edges) == len(links)
+    assert all(column[premise] < column[step] for premise, step in links)
+
+
+def test_epsilon_is_shown_rounded_up(digits_run):
+    summary = read_run(digits_run).summary
+    for epsilon, shown in (1.00001, "1.001"), (0, "0"), (123456.2, "123,500"), (9.9999, "10"):
+        assert wording.privacy(summary.model_copy(update={"epsilon": epsilon})).startswith(
+            f"ε = {shown} "
+        )
+
+
+def test_sides_that_differ_by_rounding_print_alike():
+    assert wording.number(0.5625, 3) == wording.number(0.5625000000000002, 3)
+
+
+def test_folders_of_one_name_are_told_apart_by_their_parents(tmp_path):
+    names = ["a/x/run", "b/x/run", "b/y/run", "b/other"]
+    assert distinct_names([tmp_path / name for name in names]) == [*names[:2], "y/run", "other"]
+
+
+def test_runs_are_compared_by_what_differs(tmp_path):
+    folders = [
+        fedbound.run(separable([[4]], clip_norm=S, measure_every=0), tmp_path / str(S) / "run")
+        for S in (1, 2)
+    ]
+    html = render_report([*folders, folders[0]], export=tmp_path / "export")
+    table = pd.read_csv(tmp_path / "export" / "runs-compared.csv")
+    assert list(table)[-2:] == ["surprises", "clip_norm"]
+    assert table[["run", "clip_norm"]].to_numpy().tolist() == [["1/run", 1], ["2/run", 2]]
+    linked = set(re.findall(r'download="(.*?)"', html))
+    assert linked == {path.name for path in (tmp_path / "export").iterdir()}
+
+
+def test_a_section_needs_only_facts_and_illustrations(tmp_path, monkeypatch):
+    table = pd.DataFrame({"<th>": ["<td>"], "exponent": [2 / 3]})
+    shown = Illustration("Scaling in σ", None, "Fitted.", table, table, finding="It is <2>.")
+    section = Section("Sweep", tmp_path / "grid", {"Points": "12"}, [shown])
+    monkeypatch.setattr(report, "_sections", lambda folder: [section])
+    (tmp_path / "page.html").write_text(render_report([tmp_path], tmp_path), encoding="utf-8")
+    page = Page(tmp_path / "page.html")
+    assert re.search(r"(?s)It is <2>\..*Sweep: grid.*12.*<th>.*<td>.*0\.6667", page.text)
+    assert page.outside_links() == []
+    exported = sorted(path.name for path in tmp_path.glob("*.csv"))
+    assert exported == ["sweep-grid-scaling-in-sigma-data.csv", "sweep-grid-scaling-in-sigma.csv"]
+
+
+def test_surprises_come_before_the_other_findings(tmp_path):
+    verdicts = {"eq24": "refuted", "eq27": "vacuous", "eq28": "refuted", "eq14": "refuted"}
+    results = [Result.of(CLAIMS[name], verdict) for name, verdict in verdicts.items()]
+    write_verdicts(tmp_path, Verdicts(kind="search", claims=results))
+    text = " ".join(Page(fedbound.report(tmp_path)).text.split())
+    assert re.search(
+        r"Findings Not as expected in search \S+ eq14\..*False conclusions \(2\).*eq24, eq28"
+        r".*It drops Eq\. 27's terms.*vacuous \(1\).*eq27 Verdicts",
+        text,
+    )
+
+
+def test_a_run_without_one_of_the_later_columns_has_a_report(tmp_path):
+    fedbound.run(digits(rounds=4, noise_multiplier=1), tmp_path)
+    part = tmp_path / "rounds.parquet" / "part-0000000.parquet"
+    pd.read_parquet(part).drop(columns="noiseless_slope").to_parquet(part)
+    assert "What holds the run back" in fedbound.report(tmp_path).read_text(encoding="utf-8")

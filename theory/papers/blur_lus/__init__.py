@@ -1,0 +1,1 @@
+"""DP-FedAvg with BLUR and LUS (Cheng, Wang, Zhang and Cheng, CVPR 2022), and its repairs."""

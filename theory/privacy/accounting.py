@@ -1,0 +1,205 @@
+"""The ε that a run really spends. Every approximation errs upward.
+
+The privacy loss distribution (PLD) is composed in one of two ways. dp-accounting's FFT on an even
+grid is quick and, in common settings, tight. The atoms of `atoms.py` are tight everywhere.
+"""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, log, sqrt
+from typing import Literal, NamedTuple
+
+import dp_accounting as dp
+import numpy as np
+from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
+from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
+from numpy.typing import NDArray
+
+from fedbound.theory.privacy import atoms, composition, privacy_loss
+
+_Array = NDArray[np.float64]
+
+_AUDITED_DELTA = 1e-10  # the smallest that `deltas` resolves
+_FFT_ROUNDING = 1e-14  # taken off δ for each round
+_LEAST_SPARE = 2e-16  # any less is lost in the rounding, and the tails are then never cut
+_GRID_POINTS = 100_000
+_GRID_POINTS_BY_ROUND = 10_000  # the earlier rounds take hundreds of compositions
+_COARSEST_GRID = 50.0  # beyond this, they too get the full number of points
+# Above the rounding of one round's Rényi divergence, which could otherwise come out as 0.
+_RDP_ROUNDING = 1e-14
+_ROUGH_ORDERS = [1.1, 1.3, 1.6, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024]
+
+# The RDP accountant warns about each order that it skips; skipping one only coarsens the grid.
+logging.getLogger("absl").addFilter(lambda record: "failed to converge" not in str(record.msg))
+
+
+class Spent(NamedTuple):
+    epsilon: float
+    accountant: str
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """(ε, δ)-privacy of the released models, with one ε for each round of the run."""
+
+    epsilons: _Array
+    delta: float
+    accountant: str
+    adjacency: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mechanism:
+    """One round as an accountant sees it: a sampler, then noise of σS on a sum clipped to S."""
+
+    sampling: Literal["poisson", "fixed"]
+    clients: int
+    cohort_size: int
+    noise_multiplier: float
+
+    @property
+    def adjacency(self) -> str:
+        return "add or remove one user" if self.sampling == "poisson" else "replace one user"
+
+    @property
+    def rate(self) -> float:
+        return self.cohort_size / self.clients
+
+    def epsilon(self, rounds: int, delta: float) -> Spent:
+        """The least of the valid bounds on ε after `rounds` rounds."""
+        if self.noise_multiplier == 0:
+            return Spent(inf, "none (not private)")
+        unsampled = self._unsampled(rounds, delta)
+        if self.rate == 1:
+            return Spent(unsampled, "exact Gaussian")
+        share, pld = self._fft_share(rounds, delta), 0.0
+        if share > 0:
+            losses = privacy_loss.composed(self._one_round(rounds), rounds, _spare(rounds, delta))
+            by_fft = privacy_loss.epsilon_of(losses, delta - rounds * _FFT_ROUNDING, unsampled)
+            pld += share * min(by_fft, unsampled)
+        if share < 1:
+            pld += (1 - share) * composition.epsilon(self._atoms, rounds, delta)
+        return Spent(unsampled, "unsampled Gaussian") if pld >= unsampled > 0 else Spent(pld, "PLD")
+
+    def spend(self, rounds: int, delta: float) -> Guarantee:
+        """The guarantee after each of `rounds` rounds. The last is exactly `epsilon`'s."""
+        last, accountant = self.epsilon(rounds, delta)
+        marks = _accounted_rounds(rounds)
+        if accountant != "PLD":
+            earlier = [self._unsampled(t, delta) if last < inf else inf for t in marks[:-1]]
+        elif self._fft_share(rounds, delta) == 1:
+            earlier = self._by_fft(marks[:-1], delta, rounds, last)
+        else:
+            each = [composition.Composition(one).epsilons(marks[:-1], delta) for one in self._atoms]
+            earlier = np.max(each, axis=0).tolist()
+        # ε only grows with the rounds, so a later mark's value is valid for an earlier round.
+        epsilons = np.minimum.accumulate([last, *earlier[::-1]])[::-1]
+        by_round = epsilons[np.searchsorted(marks, np.arange(1, rounds + 1))]
+        return Guarantee(by_round, delta, accountant, self.adjacency)
+
+    def deltas(self, rounds: int, epsilons: _Array) -> _Array:
+        """δ at each of the ascending `epsilons`: the whole claim, for an audit to test."""
+        if self.rate == 1:
+            return GaussianPrivacyLoss(self._sigma / sqrt(rounds)).get_delta_for_epsilon(epsilons)
+        if self._fft_share(rounds, 1e-5) == 1:
+            spare = _spare(rounds, _AUDITED_DELTA)
+            losses = privacy_loss.composed(self._one_round(rounds), rounds, spare)
+            return losses.get_delta_for_epsilon(epsilons)
+        each = [composition.Composition(one).after(rounds) for one in self._atoms]
+        return np.array([min(max(one.delta(e) for one in each), 1) for e in epsilons])
+
+    @property
+    def _sigma(self) -> float:
+        """The noise per unit of sensitivity. Replacing a user moves the sum by up to 2S."""
+        return self.noise_multiplier / (1 if self.sampling == "poisson" else 2)
+
+    @np.errstate(divide="ignore")  # of a δ(ε) that underflows, far from the answer
+    def _unsampled(self, rounds: int, delta: float) -> float:
+        """Exact if everyone takes part, and valid otherwise, since sampling never hurts."""
+        exact = dp.get_epsilon_gaussian(self._sigma / sqrt(rounds), delta)
+        # The root finder can stop on either side of the root.
+        return float(exact and exact * (1 + 1e-9) + 2e-12)
+
+    def _fft_share(self, rounds: int, delta: float) -> float:
+        """The FFT's weight in ε: 1 within its limits, and fading to 0 a factor of 4 beyond them.
+
+        A weighted mean of two bounds is a bound, and unlike a switch it leaves no step in ε.
+        """
+        strains = (
+            rounds / 1e4,  # the grid's bias adds up over the rounds
+            max(1e-9, rounds * 1e-12) / delta,  # so does the FFT's rounding
+            1e-3 / self.rate,  # the grid is coarse for most of one round's losses
+            self._sigma / 1e3,  # likewise
+            (0.06 / self._sigma) ** 2,  # the losses span more than the grid can
+            delta / (0.1 * self.rate * rounds),  # ε is about to fall to 0, below the grid's step
+        )
+        return max(1 - sum(log(strain, 4) for strain in strains if strain > 1), 0)
+
+    @cached_property
+    def _atoms(self) -> list[atoms.Atoms]:
+        """One round, in each direction of adjacency."""
+        if self.sampling == "poisson":
+            return atoms.poisson_round(self._sigma, self.rate)
+        return atoms.fixed_size_round(self._sigma, self.rate)
+
+    @cached_property
+    def _rough_renyi(self) -> dp.rdp.RdpAccountant:
+        """For the size of ε only: it is no bound for fixed-size cohorts."""
+        event = dp.PoissonSampledDpEvent(self.rate, dp.GaussianDpEvent(self._sigma))
+        return dp.rdp.RdpAccountant(_ROUGH_ORDERS).compose(event)
+
+    def _one_round(self, rounds: int, points: int = _GRID_POINTS) -> PrivacyLossDistribution:
+        """On a grid fine enough for `rounds` of it, in bounded memory.
+
+        The grid does not depend on δ, so that ε never rises with δ.
+        """
+        rough = min(_from_renyi(self._rough_renyi, rounds, 1e-6), self._unsampled(rounds, 1e-6))
+        spread = self.rate * sqrt(np.expm1(min(self._sigma**-2, 100)))  # of one round's loss
+        fine = min(rough / max(100 * sqrt(rounds), 2000), spread / 20, 1)
+        one_round_span = 1 / (2 * self._sigma**2) + 10 / self._sigma
+        span = max(rough, one_round_span)
+        grid = max(fine, span / points)
+        if grid > _COARSEST_GRID:
+            grid = span / _GRID_POINTS
+        if self.sampling == "poisson":
+            return privacy_loss.poisson_round(self._sigma, self.rate, grid)
+        return privacy_loss.fixed_size_round(self._sigma, self.rate, grid)
+
+    def _by_fft(self, marks: list[int], delta: float, rounds: int, last: float) -> list[float]:
+        one_round = self._one_round(rounds, _GRID_POINTS_BY_ROUND)
+        strides = np.diff([0, *marks]).tolist()
+        spare = _spare(rounds, delta)
+        stretches = {n: privacy_loss.composed(one_round, n, spare) for n in set(strides)}
+        spent = None
+        epsilons: list[float] = []
+        for mark, stride in zip(marks, strides, strict=True):
+            more = stretches[stride]
+            spent = more if spent is None else spent.compose(more, spare * rounds / 10)
+            # ε seldom grows faster than the rounds, and a near guess saves most of the search.
+            guess = (epsilons[-1], epsilons[-1] * mark / (mark - stride)) if epsilons else None
+            epsilons.append(
+                privacy_loss.epsilon_of(spent, delta - mark * _FFT_ROUNDING, last, guess)
+            )
+        return epsilons
+
+
+def _spare(rounds: int, delta: float) -> float:
+    """The tail mass that a round may lose at each step of composing, which adds about 0.1% to δ."""
+    return max(2e-5 * delta / rounds, _LEAST_SPARE)
+
+
+def _from_renyi(one_round: dp.rdp.RdpAccountant, rounds: int, delta: float) -> float:
+    divergences = rounds * (np.maximum(one_round.rdp, 0) + _RDP_ROUNDING)
+    return float(dp.rdp.compute_epsilon(one_round.orders, divergences, delta)[0])
+
+
+def _accounted_rounds(rounds: int) -> list[int]:
+    """The rounds that get their own ε: the early ones, the last, and at most 3% apart between."""
+    density = 128 if rounds <= 1024 else 32
+    marks, stride = [1], 1
+    while marks[-1] < rounds:
+        if marks[-1] >= 2 * density * stride:
+            stride *= 2
+        marks.append(min(marks[-1] + stride, rounds))
+    return marks
