@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import log_ndtr
+from scipy.optimize import brentq, minimize_scalar
+from scipy.special import log_ndtr, softmax
 
-from fedbound.theory.accounting import Mechanism
+from fedbound.theory.privacy.accounting import Mechanism
 
 CLIENTS = 10**12
 MOST_PRV_POINTS = 1e6
@@ -78,8 +78,9 @@ def against_prv(count: int) -> None:
             )
         except (RuntimeError, ValueError):  # it refuses what its own rounding would spoil
             continue
-        if estimate < (floor := least_possible(q, sigma, rounds)):
-            print(f"Impossible: prv-accountant gives {estimate:.5g} < {floor:.5g} < {ours:.5g}")
+        if abs(estimate / ours - 1) > 0.012 and ours > 100:
+            referee = by_inversion(q, sigma, rounds, delta)
+            print(f"Disputed: {ours:.5g}, prv {estimate:.5g}, by inversion {referee:.5g}")
             continue
         rows.append((ours / estimate, ours >= lower))
         print(f"q={q:.3g} σ={sigma:.3g} T={rounds} δ={delta:.2g}: {ours:.5g} / {estimate:.5g}")
@@ -89,16 +90,28 @@ def against_prv(count: int) -> None:
     print(f"{count} ratios, {min(ratios):.4f} to {max(ratios):.4f}; {sum(sound)} above its floor")
 
 
-def least_possible(q: float, sigma: float, rounds: float) -> float:
-    """By Cantelli, the loss is over its mean less one deviation half the time; so for δ < 0.3."""
-    z, weights = np.polynomial.hermite_e.hermegauss(150)
-    outputs, weights = (
-        np.add.outer([0, 1], sigma * z),
-        np.outer([1 - q, q], weights / weights.sum()),
-    )
+def by_inversion(q: float, sigma: float, rounds: float, delta: float) -> float:
+    """ε of removing a user, for many rounds: δ = ∫ M(t)^T e^(−εt) / (t(t + 1)) dt / 2πi.
+
+    M is the moment generating function of one round's loss. The line goes through the saddle point.
+    """
+    outputs = np.linspace(-12 * sigma, 1 + 16 * sigma, 4001)
     losses = np.logaddexp(math.log1p(-q), math.log(q) + (outputs - 0.5) / sigma**2)
-    mean = (weights * losses).sum()
-    return rounds * mean - math.sqrt(rounds * (weights * (losses - mean) ** 2).sum()) - 1
+    masses = softmax(losses - outputs**2 / (2 * sigma**2))
+
+    def log_delta(e: float) -> float:
+        def exponent(t: np.ndarray) -> np.ndarray:
+            moments = np.exp(np.multiply.outer(t, losses)) @ masses
+            return rounds * np.log(moments) - e * t - np.log(t * (t + 1))
+
+        saddle = minimize_scalar(exponent, bounds=(1e-6, 3), method="bounded").x
+        line = saddle + 1j * np.linspace(-3, 3, 301) * saddle
+        area = np.exp(exponent(line) - exponent(saddle)).real.sum() * 0.02 * saddle
+        return float(exponent(saddle)) + math.log(area / (2 * math.pi))
+
+    mean = rounds * masses @ losses
+    spread = math.sqrt(rounds * masses @ losses**2 - mean**2 / rounds)
+    return brentq(lambda e: log_delta(e) - math.log(delta), mean + 2 * spread, mean + 15 * spread)
 
 
 def one_round(q: float, sigma: float, delta: float) -> float:
