@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import fedbound
+from fedbound.sim.compute.allocator import keep_freed_memory
 
 from workloads import BATCH, CLIP_NORM, LOCAL_LR, NOISE_MULTIPLIER, WORKLOADS, answer
 
@@ -38,6 +39,7 @@ def tables(name: str, changes: dict[str, Any], scratch: Path) -> dict[str, Any]:
 
 
 def main(name: str, rounds: int, changes: dict[str, Any]) -> None:
+    keep_freed_memory()  # as `fedbound run` does
     with TemporaryDirectory() as folder:
         whole_runs = changes.pop("whole_runs", 0)
         config = tables(name, changes, Path(folder))

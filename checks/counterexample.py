@@ -13,9 +13,12 @@ from fedbound.checks.privacy.accounted import calibrated
 from fedbound.checks.procedures import own_procedure
 from fedbound.checks.search.examiner import Examiner
 from fedbound.checks.search.experiment import Experiment
+from fedbound.sim.config.assemble import name_of
 from fedbound.sim.config.file import compact_toml
+from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import CONFIG_FORMAT, Config
 from fedbound.sim.errors import InputError
+from fedbound.sim.measure.own import with_code_loaded
 
 _MOST_WORK = 2**20
 _VERDICTS: dict[str, Verdict] = {"broken": "refuted", "kept": "holds"}
@@ -47,7 +50,12 @@ def judge_instance(claim: Claim, config: Config) -> Result:
     """The claim on one small instance, by the same steps that the search took."""
     if config.objective is None:
         raise InputError("a counterexample needs an [objective]; use `run` and `check` on data.")
-    config = calibrated(config, config.clients)
+    if in_memory(config.protocol.algorithm or "") and claim.algorithm.options.algorithm:
+        own = {"algorithm": claim.algorithm.options.algorithm}  # as it is now, perhaps mended
+        config = config.model_copy(update={"protocol": config.protocol.model_copy(update=own)})
+    config = calibrated(with_code_loaded(config), config.clients)
+    if another := claim.algorithm.failure(name_of(config.protocol)):
+        return Result.of(claim, "out-of-scope", reason=another)
     if procedure := own_procedure(claim):
         return procedure.replay(claim, config)
     assert config.objective is not None

@@ -15,7 +15,9 @@ from fedbound.checks.judging.stored import stored_evidence, with_estimates
 from fedbound.checks.judging.tally import narrower_tallies, tally
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.sim.measure.quantities import QUANTITIES, TABLES, Detail
+from fedbound.sim.measure.catalogue import QUANTITIES
+from fedbound.sim.measure.own import signature_of
+from fedbound.sim.measure.quantity import PLAIN_ONLY, Detail
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
@@ -45,9 +47,10 @@ def _fault(run: RunFolder, evidence: Evidence) -> str | None:
     """Why no claim can be judged on this run, if so."""
     if run.summary.status == "diverged" or run.rounds["discarded_count"].any():
         return "the run diverged: an update or the model was not finite"
-    for name, values in evidence.values.items():
-        quantity = QUANTITIES[name]
-        due = evidence.present if "client" in TABLES[quantity.table] else np.True_
+    for name, quantity in QUANTITIES.items():
+        if (values := evidence.values.get(name)) is None:
+            continue
+        due = evidence.present if quantity.by_client else np.True_
         if quantity.detail:
             due = due & evidence.measured_rounds[:, None, None]
         if (due & ~np.isfinite(values)).any():
@@ -57,6 +60,10 @@ def _fault(run: RunFolder, evidence: Evidence) -> str | None:
 
 def _check(claim: Claim, run: RunFolder, evidence: Evidence, proven: Setting) -> Result:
     try:
+        if another := claim.algorithm.failure(proven.algorithm):
+            raise OutOfScope(another)
+        if lacking := _lacking(claim, run):
+            return Result.of(claim, "inconclusive", reason=lacking)
         if procedure := own_procedure(claim):
             return procedure.check(claim, run, proven)
         return _judge(claim, evidence, proven)
@@ -65,11 +72,24 @@ def _check(claim: Claim, run: RunFolder, evidence: Evidence, proven: Setting) ->
     except ClaimError as error:
         return Result.of(claim, "error", reason=str(error))
     except NotMeasured as missing:
-        detail = QUANTITIES[missing.name].detail
-        if not detail:
+        detail = missing.detail
+        if Detail.VECTORS in detail:
+            why = f"a run stores no vectors such as {missing.name}; declare a @quantity"
+            return Result.of(claim, "inconclusive", reason=why)
+        if not detail or (proven.algorithm and detail & PLAIN_ONLY):
             return Result.of(claim, "out-of-scope", reason=f"this run has no {missing.name}")
         cure = "measure_path = true" if Detail.PATH in detail else "measure_every = 1"
         return Result.of(claim, "inconclusive", reason=f"not measured; run with {cure}")
+
+
+def _lacking(claim: Claim, run: RunFolder) -> str | None:
+    """A column of the same name is not enough: it must be of the same formula."""
+    for own in claim.quantities:
+        if (stored := run.summary.quantities.get(own.name)) is None:
+            return f"{own.name} was not measured; name its file as the config's `quantities`"
+        if stored.signature != signature_of(own):
+            return f"the run measured {own.name} by another formula; run it again"
+    return None
 
 
 def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:

@@ -9,10 +9,12 @@ from typer.testing import CliRunner
 
 import fedbound
 from fedbound._cli import app
+from fedbound.sim.algorithm.step import Watcher, step
 from fedbound.sim.config.file import parse_config
 from fedbound.sim.config.run import Config, Objective
-from fedbound.sim.measure.quantities import Detail
-from fedbound.sim.measure.simulation import prepare, simulate
+from fedbound.sim.measure.meter import simulate
+from fedbound.sim.measure.quantity import Detail
+from fedbound.sim.problems.binding import prepare
 from fedbound.sim.problems.build import build_problem
 
 ROOT = Path(__file__).parent.parent
@@ -52,14 +54,23 @@ def prepared(tables, **given):
     return prepare(config, build_problem(config, **given))
 
 
+class Keeper(Watcher):
+    keep_path = True
+
+    def __init__(self):
+        self.parts = []
+
+    def see(self, part):
+        self.parts.append(part)
+
+
 def watched(run, t=0, x=None):
     """A round in one block, with its cohort and all that the block held."""
-    parts, cohort = [], run.draws.cohort(t)
-    run = replace(run, clients_at_once=10**9)
-    round_ = run.round(t, run.start() if x is None else x, cohort, parts.append, keep_path=True)
-    return SimpleNamespace(
-        **round_._asdict(), cohort=cohort, part=parts[0], updates=parts[0].updates
-    )
+    start, kept = run.start(), Keeper()
+    state = start._replace(rounds_done=t, x=start.x if x is None else x)
+    round_ = step(replace(run, clients_at_once=10**9), state, kept)
+    (part,), models = kept.parts, {"x": state.x, "next_x": round_.after.x}
+    return SimpleNamespace(**round_._asdict(), **models, part=part, updates=part.updates)
 
 
 def first_round(tables, **given):
@@ -90,3 +101,24 @@ def assert_refused(result, *phrases):
     assert result.exit_code == 2
     (line,) = result.stderr.splitlines()
     assert [phrase for phrase in phrases if phrase not in line] == []
+
+
+BUILT_INS = {
+    "momentum": {"server_momentum": 0.6},
+    "adam": {"server_optimizer": "adam", "server_betas": [0.8, 0.95], "server_eps": 0.05},
+    "normalize": {"bound": "normalize", "normalize_offset": 0.3},
+    "error feedback": {"error_feedback": True},
+    "scaffold": {"control_variates": True},
+    "adaptive clip": {"clip_quantile": 0.4, "clip_lr": 0.3, "count_noise": 0.625},
+    "schedules": {
+        "local_lr_schedule": {"shape": "inverse_sqrt", "over": 4, "per": "step"},
+        "server_lr_schedule": {"shape": "cosine", "over": 9, "final": 0.2, "warmup": 3},
+        "clip_norm_schedule": [1, 2, 0.5],
+    },
+}
+PRIVATE_BUILT_INS = {name: keys for name, keys in BUILT_INS.items() if name != "scaffold"}
+NORMEC = ROOT / "examples" / "normec.py"
+
+
+def together(options):
+    return {key: value for keys in options.values() for key, value in keys.items()}

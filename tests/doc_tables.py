@@ -7,7 +7,9 @@ import fedbound
 from fedbound import theory
 from fedbound.analysis.sweep.results import MEASURES, TEXTS
 from fedbound.sim.config.file import sections
-from fedbound.sim.measure.quantities import QUANTITIES, Detail
+from fedbound.sim.config.options import Schedule
+from fedbound.sim.measure.catalogue import QUANTITIES, VECTORS
+from fedbound.sim.measure.quantity import Detail
 from fedbound.theory.assumptions import Condition
 
 ROOT = Path(__file__).parent.parent
@@ -49,12 +51,17 @@ def quantities():
     return table(["Name", "Table", "Rounds", "Meaning"], sorted(rows, key=lambda row: row[1]))
 
 
+def vectors():
+    rows = [(f"`{name}`", q.table.removesuffix("s"), q.meaning) for name, q in VECTORS.items()]
+    return table(["Name", "For each", "Meaning"], rows)
+
+
 def sweep_columns():
     rows = [(f"`{name}`", meaning) for name, meaning in (MEASURES | TEXTS).items()]
     return table(["Column", "Meaning"], rows)
 
 
-def config():
+def keys(schema):
     def default(field):
         if field.is_required():
             return "required"
@@ -64,13 +71,18 @@ def config():
         values = [v for v in getattr(field.annotation, "__args__", ()) if isinstance(v, str)]
         return " or ".join(f"`{value}`" for value in values) + ": " if values else ""
 
-    parts = []
-    for name, schema in sections():
-        fields = {key: f for key, f in schema.model_fields.items() if f.description}
-        rows = [(f"`{key}`", default(f), choices(f) + f.description) for key, f in fields.items()]
-        title = f"`[{name}]`" if name else "Top level"
-        parts.append(f"### {title}\n\n" + table(["Key", "Default", "Meaning"], rows))
-    return "\n".join(parts)
+    fields = {key: f for key, f in schema.model_fields.items() if f.description}
+    rows = [(f"`{key}`", default(f), choices(f) + f.description) for key, f in fields.items()]
+    return table(["Key", "Default", "Meaning"], rows)
+
+
+def config():
+    titled = {f"`[{name}]`" if name else "Top level": schema for name, schema in sections()}
+    return "\n".join(f"### {title}\n\n{keys(schema)}" for title, schema in titled.items())
+
+
+def schedule():
+    return keys(Schedule)
 
 
 def regenerated(text):

@@ -8,7 +8,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import joblib
@@ -19,8 +19,12 @@ from fedbound.checks.papers.blur_lus import LEDGER
 from fedbound.checks.privacy.audit import sampled
 from fedbound.checks.search.climb import PROFILES
 from fedbound.sim.algorithm import engines, mechanism
+from fedbound.sim.algorithm.builtin.blur import Blur
+from fedbound.sim.algorithm.builtin.lus import Lus
+from fedbound.sim.algorithm.clients import contribute
 from fedbound.sim.algorithm.draws import Draws, RandomDraws
-from fedbound.sim.algorithm.simulator import Simulator
+from fedbound.sim.algorithm.mechanism import Sums
+from fedbound.sim.algorithm.rules import ServerRule
 from fedbound.sim.compute import selection
 from fedbound.theory import quadratic
 from fedbound.theory.papers.blur_lus import descent, update_error
@@ -42,47 +46,42 @@ def halved(function, try_first):
     return Fault(function, "return ", "return 0.5 * ", try_first)
 
 
-CLIP = "clipped = mechanism.clip(masked, self.protocol.clip_norm)"
-PER_TENSOR = (
-    CLIP
-    + """
-    parts = masked.split([math.prod(s) for s in self.problem.tensors.values()], -1)
-    parts = [mechanism.clip(part, self.protocol.clip_norm).update for part in parts]
-    clipped = clipped._replace(update=mechanism.torch.cat(parts, -1))"""
-)
-CLIP_FIRST = """clipped = mechanism.clip(raw, self.protocol.clip_norm)
-    if mask is not None:
-        before = masked.norm(dim=-1)
-        clipped = clipped._replace(update=mask * clipped.update, norm_before=before)"""
-SCALE = "scale = protocol.sigma"
+BOUND = "bound(messages[name], release, now)"
+REMEMBER = "for rule in method.client_rules:\n        rule.remember"
+PER_TENSOR = f"""parts = messages[UPDATE].split([int(np.prod(s)) for s in now.shapes], -1)
+    parts = [bound(part, method.releases[UPDATE], now).message for part in parts]
+    sent[UPDATE] = sent[UPDATE]._replace(message=torch.cat(parts, -1))
+    {REMEMBER}"""
+CLIP_FIRST = f"""first = bound(raw, method.releases[UPDATE], now)
+    masked = first.message * getattr(own, "_mask", 1)
+    sent[UPDATE] = first._replace(message=masked, norm_before=sent[UPDATE].norm_before)
+    {REMEMBER}"""
+SCALE = "now.each(multiplier)"
 LOTS = ".random((self.replicates, clients))"
 STEP = quadratic._Step.__init__
-GATE = "gate = local.beyond(u, protocol.clip_norm)"
+GATE = "gate = local.beyond("
 SHARES = "+= own.sum(1)"
+OWN_NOISE = "self._standard(block)"
 
 FAULTS = {
-    "noise 10% low": Fault(Simulator.round, SCALE, SCALE + " * 0.9", "eq14"),
-    "server noise 10% low": Fault(
-        mechanism.server_noise, "* scale", "* scale * 0.9", "protocol-noise"
-    ),
+    "noise 10% low": Fault(Sums.__init__, SCALE, SCALE + " * 0.9", "eq14"),
+    "server noise 10% low": Fault(Sums.release, "[:, 0] *", "[:, 0] * 0.9 *", "protocol-noise"),
     "noise twice": Fault(
-        Simulator.round,
+        Sums.client_noise,
         SHARES,
-        SHARES + " + scale * self.draws.noise(t + 100, slots)(block)[:, 0]",
+        f"{SHARES} + {OWN_NOISE}[:, 0] * self._shares[block].norm(dim=1, keepdim=True)",
         "protocol-noise",
     ),
     "all clients share one noise": Fault(
-        mechanism.client_noise, "return standard", "return standard[:, :1]", "protocol-noise"
+        Sums.client_noise, OWN_NOISE, OWN_NOISE + "[:, :1]", "protocol-noise"
     ),
     "no noise for an empty cohort": Fault(
         mechanism.noise_shares, " | (first & (members == 0))", "", "protocol-noise"
     ),
-    "noise left out of the step": Fault(
-        Simulator.round, "aggregate + noise", "aggregate", "protocol-step"
-    ),
-    "per-tensor clip": Fault(Simulator.updates, CLIP, PER_TENSOR, "eq14"),
-    "no clip": Fault(mechanism.clip, ".clamp(min=1)", ".clamp(1, 1)", "eq14"),
-    "clip before mask": Fault(Simulator.updates, CLIP, CLIP_FIRST, "protocol-clip"),
+    "noise left out of the step": Fault(Sums.release, "noises.get(name, 0)", "0", "protocol-step"),
+    "per-tensor clip": Fault(contribute, REMEMBER, PER_TENSOR, "eq14"),
+    "no clip": Fault(mechanism.bound, ".clamp(min=1)", ".clamp(1, 1)", "eq14"),
+    "clip before mask": Fault(contribute, REMEMBER, CLIP_FIRST, "protocol-clip"),
     "biased sampler": Fault(
         RandomDraws._by_lot, LOTS, LOTS + " ** (1 + np.arange(clients) % 2 / 2)", "eq19"
     ),
@@ -90,35 +89,25 @@ FAULTS = {
         RandomDraws._by_lot, "< size / clients", "< 1.1 * size / clients", "protocol-cohort"
     ),
     "realised divisor": Fault(
-        Simulator.round,
-        "mechanism.average(total, protocol.cohort_size)",
-        "total / present.sum(1, keepdim=True).clamp(min=1)",
+        Sums.release,
+        "self._now.cohort_size",
+        "self._present.sum(1, keepdim=True).clamp(min=1)",
         "eq19",
     ),
-    "server step size ignored": Fault(
-        Simulator.round, "protocol.server_lr * ", "", "protocol-step"
-    ),
-    "the pull's sign": Fault(
-        engines.train_batched, "(1 - protocol.blur", "(1 + protocol.blur", "eq15"
-    ),
-    "gate stuck open": Fault(
-        engines.train_batched, GATE, "gate = local.norm(u) >= 0", "protocol-gate"
-    ),
-    "gate stuck shut": Fault(
-        engines.train_batched, GATE, "gate = local.norm(u) < 0", "protocol-gate"
-    ),
+    "server step size ignored": Fault(ServerRule.apply, "now.server_lr * ", "", "protocol-step"),
+    "the pull's sign": Fault(Blur.pull, "(1 - now.each", "(1 + now.each", "eq15"),
+    "gate stuck open": Fault(Blur.pull, GATE, "gate = True | local.beyond(", "protocol-gate"),
+    "gate stuck shut": Fault(Blur.pull, GATE, "gate = False & local.beyond(", "protocol-gate"),
     "Q − 1 steps": Fault(
-        engines.train_batched,
-        "range(protocol.local_steps)",
-        "range(max(1, protocol.local_steps - 1))",
+        engines.descend,
+        "range(method.local_steps)",
+        "range(max(1, method.local_steps - 1))",
         "protocol-steps",
     ),
     "mask keeps all ties": Fault(
         selection.top_mask, "above | (mask & ", "above | (mask | ", "protocol-mask"
     ),
-    "mask keeps the smallest": Fault(
-        Simulator.updates, "score.abs()", "-score.abs()", "theorem2-bias"
-    ),
+    "mask keeps the smallest": Fault(Lus.message, "score.abs()", "-score.abs()", "theorem2-bias"),
     "Eq. 14: noise 2% high": scaled(theory.eq14, "noise", 1.02, "eq14"),
     "Eq. 14: clipping dropped": scaled(theory.eq14, "clipping", 0, "eq14"),
     "Eq. 15: anchor dropped": scaled(theory.eq15, "anchor", 0, "eq15"),
@@ -175,7 +164,7 @@ FAULTS = {
     "prediction: cohorts do not amplify variance": Fault(
         STEP, " + self._square  #", "  #", "quadratic-poisson"
     ),
-    "the same noise in every round": Fault(Draws._normal, "(t, Purpose", "(0, Purpose", "theorem1"),
+    "the same noise in every round": Fault(Draws._normal, "(t, purpose", "(0, purpose", "theorem1"),
     "accountant: rate 20% low": Fault(
         Mechanism._one_round,
         "poisson_round(self._sigma, ",
@@ -197,7 +186,15 @@ FAULTS = {
 
 
 @contextmanager
-def planted(fault):
+def planted(*faults):
+    with ExitStack() as edits:
+        for fault in faults:
+            edits.enter_context(_edited(fault))
+        yield
+
+
+@contextmanager
+def _edited(fault):
     function = fault.function
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(fault.old) == 1, f"{fault.old!r} is not once in {function.__qualname__}"

@@ -45,6 +45,26 @@ MODULES = {
     "jitter": layers(Jitter()),
     "tokens": Tokens,
 }
+
+
+class Centred(fedbound.ClientRule):
+    """Had it a whole block of clients, it would mix them."""
+
+    def message(self, u, own, now):
+        return u / u.norm() - u.mean()
+
+
+# In one round each moves the model by the sum; Adam does so at an eps that outweighs all else.
+ALGORITHMS = [
+    *[{}] * 4,
+    {"server_momentum": 0.9},
+    {"server_optimizer": "adam", "server_betas": [0, 0], "server_eps": 1e6},
+    {"bound": "normalize"},
+    {"error_feedback": True},
+    {"clip_quantile": 0.5},
+    {"local_lr_schedule": {"shape": "inverse", "per": "step"}, "clip_norm_schedule": "cosine"},
+    {"algorithm": fedbound.Algorithm(client=Centred())},
+]
 MODELS = ["logistic", "mlp", "wide", "cnn", *MODULES]
 
 
@@ -80,7 +100,8 @@ def case(number):
         "seed": pick([None, 0, number]),
     }
     change = pick(["add", "remove", "replace", "replace by a stranger"])
-    return Case(number, reader, model, change, pick(["first", "middle", "last"]), settings)
+    place = pick(["first", "middle", "last"])
+    return Case(number, reader, model, change, place, settings | pick(ALGORITHMS))
 
 
 def data_sets(case):
@@ -168,7 +189,7 @@ def noiseless_step(case, users, folder):
         classes=CLASSES,
         rounds=1,
         cohort_size=size,
-        server_lr=size / CLIP_NORM,
+        server_lr=size / CLIP_NORM * settings.get("server_eps", 1),
         local_lr=0.3,
         clip_norm=CLIP_NORM,
         noise_multiplier=0,

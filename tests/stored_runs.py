@@ -10,22 +10,22 @@ from safetensors import safe_open
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from fedbound.sim.algorithm.simulator import Simulator
+from fedbound.sim.algorithm import step
 
 TABLES = "rounds", "clients", "steps", "drift", "final"
 
 
 @contextmanager
 def interrupted_after(rounds):
-    """Ctrl-C, in the round after so many."""
-    whole = Simulator.round
+    """Ctrl-C, late in the round after so many."""
+    whole = step._serve
 
-    def round_(self, t, *more):
-        if t == rounds:
+    def serve(method, now):
+        if now.round == rounds:
             raise KeyboardInterrupt
-        return whole(self, t, *more)
+        return whole(method, now)
 
-    with mock.patch.object(Simulator, "round", round_), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(step, "_serve", serve), pytest.raises(KeyboardInterrupt):
         yield
 
 

@@ -9,15 +9,17 @@ import pytest
 import torch
 import typer
 
+import fedbound
 from fedbound._cli import app
 from fedbound.analysis.sweep.grid import parse_grid
 from fedbound.sim.config.file import parse_config
 
 from builders import ROOT, command, digits
 from doc_tables import PAGES
+from stored_runs import summary
 
 # These take minutes, so only their flags and files are checked.
-LONG = re.compile(r"--profile thorough|fashion_mnist|femnist|sweeps/scaling")
+LONG = re.compile(r"--profile thorough|fashion_mnist|femnist|sweeps/(scaling|adaptive)")
 
 
 def blocks(page, language):
@@ -54,13 +56,17 @@ def missing(path):
 
 
 @pages_with("python")
-def test_python(page):
+def test_python(page, tmp_path, monkeypatch):
     names = {}
+    monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     for block in blocks(page, "python"):
         exec(block, names)
     outcomes = {
-        "claims.md": lambda: names["verdicts"].ok,
+        "algorithms.md": lambda: summary(names["run"])["final_test_accuracy"] > 0.7,
+        "claims.md": lambda: (
+            names["verdicts"].ok and fedbound.verify(claims=[names["agreement_is_bounded"]]).ok
+        ),
         "data.md": lambda: (names["guesses"] == names["y"]).float().mean() > 0.75,
         "convergence.md": lambda: (
             names["predicted"].grad_sq.total[-1] == pytest.approx(names["predicted"].floor.total)

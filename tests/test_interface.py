@@ -13,7 +13,7 @@ import fedbound
 from fedbound._cli import app
 from fedbound.analysis.sweep.results import MEASURES, TEXTS
 from fedbound.sim.config.file import sections
-from fedbound.sim.measure.quantities import QUANTITIES
+from fedbound.sim.measure.catalogue import QUANTITIES
 from fedbound.sim.store.folder import Summary
 
 PINNED = Path(__file__).with_name("interface.txt")

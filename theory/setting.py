@@ -27,6 +27,7 @@ class Setting:
     gate: Literal["outside", "always"] = "outside"
     score: Literal["utility", "magnitude"] = "utility"
     noise_at: Literal["clients", "server"] = "clients"
+    algorithm: str = ""  # what sets it apart from DP-FedAvg with BLUR and LUS
 
     L: float = inf  # every f_i is L-smooth
     G: float = inf  # ‖g‖ ≤ G for every stochastic gradient

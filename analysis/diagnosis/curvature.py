@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from fedbound.sim.measure.quantities import QUANTITIES, Detail
+from fedbound.sim.measure.catalogue import QUANTITIES
+from fedbound.sim.measure.quantity import Detail
 from fedbound.theory import Setting
 
 _CAUSES = {name for name, quantity in QUANTITIES.items() if Detail.CAUSES in quantity.detail}

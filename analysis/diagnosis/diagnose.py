@@ -15,7 +15,7 @@ from fedbound.analysis.diagnosis.split import (
     late_rounds,
     split,
 )
-from fedbound.checks.judging.rounding import training_error
+from fedbound.sim.measure.quantity import training_error
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory import Setting
 
@@ -57,10 +57,17 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
         return _diverged(run)
     if run.config.objective is not None and s.f_star == -math.inf:
         return Diagnosis("With these weights f has no lower bound, so no setting converges.")
+    if s.algorithm:
+        why = "The causes of a floor are worked out for plain DP-FedAvg only"
+        return Diagnosis(f"{why}. Here {_basics(run)}.")
     with np.errstate(all="ignore"):
         found = split(run, s)
     if found is None:
-        return Diagnosis(_from_basics(run))
+        every = max(1, run.config.protocol.rounds // 20)
+        return Diagnosis(
+            f"With measure_every = 0 the logs show only that {_basics(run)}: set measure_every = "
+            f"{every} to see what holds the run back."
+        )
     mean = found.table.mean(skipna=False).to_dict()
     if not all(map(math.isfinite, mean.values())):
         return _diverged(run)
@@ -133,15 +140,11 @@ def _diverged(run: RunFolder) -> Diagnosis:
     return Diagnosis(f"{what}: lower {advice}.", "divergence", Advice("lower", advice))
 
 
-def _from_basics(run: RunFolder) -> str:
+def _basics(run: RunFolder) -> str:
     rounds = run.rounds
     sent = (rounds["clip_fraction"] * rounds["cohort_size"]).sum(), rounds["cohort_size"].sum()
     facts = f"{sent[0] / max(1, sent[1]):.0%} of the updates were clipped"
     noise, update = ((rounds[name] ** 2).mean() for name in ("noise_norm", "aggregate_norm"))
     if noise and update:
         facts += f", and the noise is {math.sqrt(noise / update):.3g} times the cohort's update"
-    every = max(1, run.config.protocol.rounds // 20)
-    return (
-        f"With measure_every = 0 the logs show only that {facts}: set measure_every = {every} to "
-        "see what holds the run back."
-    )
+    return facts

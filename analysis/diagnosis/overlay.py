@@ -21,13 +21,12 @@ from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.store.event_file import overlay_file, records
 from fedbound.sim.store.folder import RunFolder, read_summary
 from fedbound.theory.papers.blur_lus.descent import step_noise
-from fedbound.theory.papers.blur_lus.update_error import update_length
 
 _PREFIX = "predictions"
 _MOST_POINTS = 500
 _MOST_ROWS = 1_000_000  # of rounds, so that the end of a run takes a bounded memory
 _LARGEST = 1e38  # events hold finite float32 numbers
-_CLIENT_COLUMNS = "replicate round masked_norm max_grad_norm clip_gap noise_error"
+_CLIENT_COLUMNS = "replicate round update_norm masked_norm max_grad_norm clip_gap noise_error"
 _ROWS_AT_ONCE = 2**16
 _TITLES = {
     "exact_grad_sq": "E‖∇f‖², and its exact prediction",
@@ -54,9 +53,9 @@ def measured_rounds(folder: Path) -> RunFolder | None:
 
 
 def write_overlay(folder: Path) -> None:
-    """Add or replace the run's one extra events file. An unmeasured run gets none."""
+    """Add or replace the run's one extra events file. Only a measured, plain run gets one."""
     run = measured_rounds(folder)
-    if run is None:
+    if run is None or run.summary.algorithm:
         return
     s = predictions.proven_setting(run)
     with np.errstate(all="ignore"):
@@ -93,15 +92,14 @@ def _bounds(run: RunFolder, s: theory.Setting) -> Charts:
 
 def _updates(run: RunFolder, s: theory.Setting) -> Charts:
     """Means over each round's clients, from one batch of their rows at a time."""
-    rounds = run.rounds
-    sizes = np.ones((run.config.replicates, s.T))
-    sizes[rounds["replicate"], rounds["round"]] = rounds["cohort_size"]
-    sums = np.zeros((5, s.T))
+    rounds, sums = run.rounds, np.zeros((5, s.T))
     for rows in _client_rows(run.path / "clients.parquet", s.T):
-        allowed = np.maximum(0, update_length(s, largest_gradient=rows["max_grad_norm"]) - s.S)
-        cohort_size = sizes[rows["replicate"], rows["round"]]
-        error = theory.eq14(s, norm=rows["masked_norm"], cohort_size=cohort_size).total
-        for k, values in enumerate((None, rows["clip_gap"], allowed, rows["noise_error"], error)):
+        gaps = predictions.clip_gaps(rows, s)
+        columns = [None, gaps["clip_gap"], gaps["predicted"]]
+        if s.noise_at == "clients":
+            errors = predictions.noise_errors(rounds[rounds["round"].isin(rows["round"])], rows, s)
+            columns += [errors["observed"], errors["predicted"]]
+        for k, values in enumerate(columns):
             sums[k] += np.bincount(rows["round"], values, s.T)
     gap, bound, noise_error, eq14 = sums[1:] / sums[0]
     charts = {"clip_gap": pd.DataFrame({"observed": gap, "bound": bound})}

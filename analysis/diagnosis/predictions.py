@@ -35,7 +35,12 @@ def proven_setting(run: RunFolder) -> theory.Setting:
     """The run in the paper's symbols, without reading its clients' tables."""
     summary = run.summary
     s = setting_of(
-        run.config, summary.clients, summary.parameters, summary.kept_share, summary.constants
+        run.config,
+        summary.clients,
+        summary.parameters,
+        summary.kept_share,
+        summary.constants,
+        summary.algorithm,
     )
     return replace(s, T=int(run.rounds["round"].max()) + 1)
 
@@ -102,21 +107,22 @@ def mean_by_round(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns="replicate").groupby("round", as_index=False).mean()
 
 
-def clip_gaps(run: RunFolder, s: theory.Setting) -> pd.DataFrame:
+def clip_gaps(clients: pd.DataFrame, s: theory.Setting) -> pd.DataFrame:
     """Each update's clip gap, and the most that its own gradients allow."""
-    longest = update_length(s, largest_gradient=run.clients["max_grad_norm"])
-    return run.clients[["replicate", "round", "update_norm", "masked_norm", "clip_gap"]].assign(
+    longest = update_length(s, largest_gradient=clients["max_grad_norm"])
+    return clients[["replicate", "round", "update_norm", "masked_norm", "clip_gap"]].assign(
         predicted=np.maximum(0, longest - s.S)
     )
 
 
-def noise_errors(run: RunFolder, s: theory.Setting) -> pd.DataFrame:
+def noise_errors(rounds: pd.DataFrame, clients: pd.DataFrame, s: theory.Setting) -> pd.DataFrame:
     """Eq. 14's sides for each update; with server noise, the mean square of each round's."""
     if s.noise_at == "server":
-        observed = run.rounds["noise_norm"] ** 2 / s.d
-        rounds = run.rounds[["replicate", "round"]]
-        return rounds.assign(observed=observed, predicted=step_noise(s) / s.d, clipping=0.0)
-    rows = run.clients.merge(run.rounds[["replicate", "round", "cohort_size"]])
+        observed = rounds["noise_norm"] ** 2 / s.d
+        return rounds[["replicate", "round"]].assign(
+            observed=observed, predicted=step_noise(s) / s.d, clipping=0.0
+        )
+    rows = clients.merge(rounds[["replicate", "round", "cohort_size"]])
     terms = theory.eq14(s, norm=rows["masked_norm"], cohort_size=rows["cohort_size"])
     return rows[["replicate", "round"]].assign(
         observed=rows["noise_error"], predicted=terms.total, clipping=terms["clipping"]

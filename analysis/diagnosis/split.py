@@ -15,7 +15,7 @@ import pandas as pd
 
 from fedbound.analysis.diagnosis import predictions
 from fedbound.analysis.diagnosis.curvature import has_causes, second_order_costs
-from fedbound.checks.judging.rounding import training_error
+from fedbound.sim.measure.quantity import training_error
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory import Setting
 

@@ -23,13 +23,13 @@ from fedbound.analysis.figures.plotting import (
     two_panels,
 )
 from fedbound.checks.judging.results import AUDITED_DELTA, Result
-from fedbound.checks.privacy.accounted import accounted
 from fedbound.checks.privacy.audit.release import audit_release, gaussian
 from fedbound.checks.privacy.audit.result import Audit
 from fedbound.checks.privacy.audit.simulated import own_targets
 from fedbound.sim.errors import InputError
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.papers.blur_lus.privacy import theorem1_c2
+from fedbound.theory.privacy.accounting import Mechanism
 from fedbound.theory.privacy.calibration import noise_curve
 from fedbound.theory.privacy.tradeoff import least_epsilon
 
@@ -40,7 +40,9 @@ _cached_noise_curve = cache(noise_curve)
 def run_privacy(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     if not s.sigma:
         return [Illustration("Privacy", None, "The run adds no noise, and is not private.")]
-    return [_spent(run, s), _theorem1(run, s)]
+    if why := run.summary.not_private:
+        return [Illustration("Privacy", None, f"The run is not private, since {why}.")]
+    return [_spent(run, s)] if s.algorithm else [_spent(run, s), _theorem1(run, s)]
 
 
 def spending(run: RunFolder) -> str:
@@ -65,7 +67,7 @@ def _audit(clip_norm: float, sigma: float, delta: float) -> Audit | None:
 
 def _spent(run: RunFolder, s: theory.Setting) -> Illustration:
     delta = run.summary.delta
-    audit = _audit(s.S, s.sigma, delta)
+    audit = None if s.algorithm else _audit(s.S, s.sigma, delta)
     caption = f"The run spends {spending(run)}. "
     spent = run.rounds.groupby("round")["epsilon"].max()
     data = [pd.DataFrame({"curve": "spent", "round": spent.index + 1, "δ": delta, "ε": spent})]
@@ -86,7 +88,9 @@ def _spent(run: RunFolder, s: theory.Setting) -> Illustration:
                 data.append(
                     pd.DataFrame({"curve": f"one release, {name}", "δ": deltas, "ε": curve})
                 )
-    if audit is None:
+    if s.algorithm:
+        caption += "To attack this algorithm, give its config to fedbound audit --algorithm."
+    elif audit is None:
         caption += "At this noise level a short audit could show nothing, so none was made."
     else:
         caption += "Right: one release of the installed simulator at this run's S and σ, without "
@@ -110,7 +114,7 @@ def _theorem1(run: RunFolder, s: theory.Setting) -> Illustration:
     if s.sampling != "poisson":
         return Illustration(title, None, "Theorem 1 is about Poisson sampling.")
     # The curve does not depend on the run's own σ, so runs that differ in it share one.
-    mechanism = replace(accounted(run.config.protocol, s.N), noise_multiplier=1)
+    mechanism = Mechanism(sampling="poisson", clients=s.N, cohort_size=s.P, noise_multiplier=1)
     sigmas, epsilons = _cached_noise_curve(mechanism, s.T, delta, edge)
     sigmas, epsilons = sigmas[epsilons > 0], epsilons[epsilons > 0]
     if len(sigmas) < 2:

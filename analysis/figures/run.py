@@ -19,11 +19,14 @@ from fedbound.analysis.figures.plotting import (
     by_round,
     two_panels,
 )
+from fedbound.analysis.figures.state import state_figures
 from fedbound.sim.store.folder import RunFolder
 
 
 def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     with np.errstate(all="ignore"):
+        if s.algorithm:  # the other figures set a run against the theory of DP-FedAvg
+            return [_training(run), *state_figures(run), diagnosis_figure(run, s)]
         return [
             diagnosis_figure(run, s),
             *exact_figure(run),
@@ -31,11 +34,12 @@ def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
             _clip_gap(run, s),
             _noise_error(run, s),
             _training(run),
+            *state_figures(run),
         ]
 
 
 def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
-    table = predictions.clip_gaps(run, s)
+    table = predictions.clip_gaps(run.clients, s)
     if table.empty:
         return Illustration("Clip gap", None, "Every cohort was empty.")
     with two_panels() as (figure, left, right):
@@ -55,7 +59,7 @@ def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
 
 
 def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
-    table = predictions.noise_errors(run, s)
+    table = predictions.noise_errors(run.rounds, run.clients, s)
     if not table["predicted"].any():
         return Illustration("Noise error", None, "There is no noise error to compare in this run.")
     source = "Eq. 14" if s.noise_at == "clients" else "σ²S²/P²"

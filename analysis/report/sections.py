@@ -17,6 +17,7 @@ from fedbound.checks.judging.sides import CONSTANTS
 from fedbound.checks.judging.stored import stored_evidence, with_estimates
 from fedbound.checks.papers.blur_lus import LEDGER
 from fedbound.checks.run_check import check_run
+from fedbound.sim.config.options import Options
 from fedbound.sim.config.run import Model
 from fedbound.sim.store.coverage import coverage, why_void
 from fedbound.sim.store.folder import RunFolder, read_run
@@ -92,7 +93,9 @@ def _settings(run: RunFolder) -> dict[str, Any]:
     for table in run.config.data, run.config.model:
         config |= table.model_dump(exclude={"source", "kind", "clients"}) if table else {}
     sizes = {"clients": run.summary.clients, "parameters": run.summary.parameters}
-    return {"problem": _problem(run), **sizes, **run.config.protocol.model_dump(), **config}
+    protocol = run.config.protocol.model_dump(exclude=set(Options.model_fields))
+    kind = {"problem": _problem(run), "algorithm": run.summary.algorithm or "DP-FedAvg"}
+    return kind | sizes | protocol | config
 
 
 def _results(run: RunFolder, verdicts: Verdicts) -> dict[str, Any]:
@@ -131,6 +134,7 @@ def _facts(run: RunFolder, s: Setting, estimated: bool) -> dict[str, str]:
     return {
         "Problem": f"{_problem(run)}; N = {s.N} clients, d = {s.d} parameters",
         **({"Data": " ".join(f"{n.rstrip('.')}." for n in notes)} if notes else {}),
+        **({"Algorithm": s.algorithm} if s.algorithm else {}),
         "Protocol": (
             f"T = {s.T}, P = {s.P} ({s.sampling} sampling), Q = {s.Q}, η_l = {s.eta_l:g}, "
             f"η_g = {s.eta_g:g}, S = {s.S:g}, σ = {s.sigma:g} (added by the {s.noise_at}), "

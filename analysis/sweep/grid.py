@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_jsonable_python
 
 from fedbound.sim.config.file import parse_config, parse_section, sections
+from fedbound.sim.config.given import named
 from fedbound.sim.config.run import Config
 from fedbound.sim.config.section import Count, Section
 from fedbound.sim.errors import InputError
@@ -110,7 +111,7 @@ def count(axes: Axes) -> int:
 
 
 def parse_grid(tables: Mapping[str, Any]) -> Grid:
-    base = _lowered(to_jsonable_python(tables, fallback=_as_list))
+    base = _lowered(to_jsonable_python(_named(tables), fallback=_as_list))
     table = base.pop("sweep", None)
     if not table or not isinstance(table, dict):
         raise InputError(
@@ -169,6 +170,14 @@ def _adopt(grid: Grid, tune: Tune) -> None:
             raise InputError("tuning needs rows of its own. Set data.validation_fraction = 0.1.")
         # Under another split, the rows that were tuned on could be test rows.
         grid.base.setdefault("data.split_seed", grid.base.get("seed", 0))
+
+
+def _named(value: Any) -> Any:
+    """With the name of each algorithm or list of quantities in its place."""
+    value = named(value)
+    if isinstance(value, Mapping):
+        return {key: _named(inner) for key, inner in value.items()}
+    return list(map(_named, value)) if isinstance(value, list | tuple) else value
 
 
 def _as_list(value: Any) -> Any:

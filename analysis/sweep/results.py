@@ -71,7 +71,7 @@ def _convergence(run: RunFolder, s: theory.Setting) -> dict[str, Any]:
     for span, start in ("mean", 0), ("floor", s.T // 2):
         rows = rounds[rounds["round"] >= start]
         means = rows.groupby("replicate")[["observed", "bias_sq", "variance"]].mean()
-        bounds = {"eq28": theory.eq28(s)}
+        bounds = {} if s.algorithm else {"eq28": theory.eq28(s)}
         if theorem2_repaired.unmet(s) is None:
             bounds["repaired"] = theory.theorem2_repaired(
                 s, first_loss=first_loss, bias_sq=means["bias_sq"], variance=means["variance"]
@@ -126,6 +126,10 @@ def _value(grid: Grid, point: Point, key: str) -> Any:
     return getattr(getattr(point.config, table, point.config), name, None)
 
 
+def _text(value: Any) -> str:
+    return json.dumps(value, default=lambda table: table.model_dump(exclude_defaults=True))
+
+
 def _column(grid: Grid, points: list[Point], key: str) -> pd.Series:
     """Numbers if all the valid values are, and otherwise text."""
     values = [_value(grid, point, key) for point in points]
@@ -137,4 +141,6 @@ def _column(grid: Grid, points: list[Point], key: str) -> pd.Series:
     )
     if pd.api.types.is_numeric_dtype(numbers):
         return numbers
-    return pd.Series([v if v is None or isinstance(v, str) else json.dumps(v) for v in values])
+    return pd.Series(
+        [v if v is None else str(v) if isinstance(v, str) else _text(v) for v in values]
+    )

@@ -15,6 +15,7 @@ from typing import Any
 import joblib
 from joblib.externals.loky import ProcessPoolExecutor
 
+from fedbound.sim.compute.allocator import keep_freed_memory
 from fedbound.sim.errors import InputError
 
 Job = Callable[[], Any]
@@ -92,7 +93,9 @@ class _Process:
             return self._pool.submit(job)
 
     def _new_pool(self) -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, env=self._environment)
+        return ProcessPoolExecutor(
+            1, timeout=_IDLE_SECONDS, initializer=keep_freed_memory, env=self._environment
+        )
 
 
 @contextmanager

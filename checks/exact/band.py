@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from fedbound.checks.judging import statistics
 from fedbound.checks.judging.evidence import Array
 from fedbound.checks.judging.judge import Outcome
-from fedbound.checks.judging.rounding import training_error
 from fedbound.checks.judging.sides import OutOfScope
 from fedbound.sim.config.run import Config
+from fedbound.sim.measure.quantity import training_error
 from fedbound.sim.problems.separable import coefficients
 from fedbound.theory.assumptions import NO_BLUR, NO_MASK
 from fedbound.theory.quadratic import predict_quadratic
@@ -97,6 +97,8 @@ class Forecast:
     """A config's exact prediction. Raises OutOfScope if it has none."""
 
     def __init__(self, config: Config, s: Setting):
+        if s.algorithm:
+            raise OutOfScope("needs plain DP-FedAvg")
         if config.objective is None or config.objective.shape != "quadratic":
             raise OutOfScope("needs a quadratic objective")
         if unmet := NO_MASK.failure(s) or NO_BLUR.failure(s):

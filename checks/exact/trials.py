@@ -1,6 +1,7 @@
 """The exact prediction's verdict: on seeded instances, on one instance, and on a stored run."""
 
 import math
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from fedbound.checks.judging.results import Result
 from fedbound.checks.judging.sides import OutOfScope
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.algorithm.draws import RandomDraws
-from fedbound.sim.algorithm.simulator import Part
+from fedbound.sim.algorithm.step import Part, Watcher
 from fedbound.sim.compute.norms import norm
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
-from fedbound.sim.measure.simulation import bind
+from fedbound.sim.problems.binding import bind
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
@@ -133,17 +134,17 @@ def _draw(experiment: Experiment, seeds: list[int], rounds: range) -> Samples:
 def _batch(experiment: Experiment, seed: int, models: int) -> Samples:
     """The real protocol, with nothing measured but f and ∇f."""
     config, problem = experiment.config, experiment.problem
-    run = bind(config, problem, RandomDraws(problem, config.protocol, seed, REPLICATES))
-    x, measured = run.start(), []
+    run = bind(config, RandomDraws(problem, experiment.method, seed, REPLICATES))
+    start, measured = run.start(), []
+    later = (round_.after.x for round_ in run.rounds(start, _Unclipped()))
     with torch.inference_mode(config.engine != "loop"):
-        for t in range(models):
-            if t:
-                x = run.round(t - 1, x, run.draws.cohort(t - 1), _require_unclipped).next_x
+        for x in islice(chain([start.x], later), models):
             at = problem.evaluate(x)
             measured.append(torch.stack([norm(at.gradient), at.loss, norm(x)]))
     return Samples.of(np.arange(models), *torch.stack(measured, -1).numpy())
 
 
-def _require_unclipped(part: Part) -> None:
-    if (((part.updates.clipped.alpha < 1) | part.updates.discarded) & part.present).any():
-        raise OutOfScope(CLIPPED)
+class _Unclipped(Watcher):
+    def see(self, part: Part) -> None:
+        if (((part.updates.clipped.alpha < 1) | part.updates.discarded) & part.present).any():
+            raise OutOfScope(CLIPPED)

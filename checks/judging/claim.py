@@ -3,11 +3,15 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
 from typing import Literal, get_args
 
 from fedbound.checks.judging.evidence import Measurements
+from fedbound.checks.judging.subject import AnyAlgorithm, Subject, subject_of
 from fedbound.sim.errors import InputError
+from fedbound.sim.measure.quantity import Quantity
 from fedbound.theory.assumptions import Condition
 from fedbound.theory.setting import Real, Setting, Terms
 
@@ -88,9 +92,13 @@ class Claim:
     hides_constant: bool = False  # the right side is the bracket of an O(·)
     privacy: PrivacyReading | None = None  # if so, the procedure is "attack"
     procedure: str | None = None  # one of checks/procedures.py, which decides in place of `compare`
+    algorithm: Subject = field(default_factory=Subject)
+    quantities: tuple[Quantity, ...] = ()  # the user's own that it can read
 
     def unmet(self, setting: Setting) -> str | None:
         """The assumptions that the setting fails, in words; None if it meets them all."""
+        if another := self.algorithm.failure(setting.algorithm):
+            return another
         return "; ".join(filter(None, (a.failure(setting) for a in self.assumes))) or None
 
 
@@ -103,12 +111,17 @@ def claim(
     expected: Expected = "holds",
     source: str = "",
     rests_on: Iterable[str] = (),
+    algorithm: AnyAlgorithm | None = None,
+    quantities: Iterable[Quantity] = (),
 ) -> Callable[[Compare], Claim]:
     """Declare a claim: a function of (measurements, setting) that returns `at_most` or `equal`.
 
     Its docstring is the statement. It is about each client of a cohort, each round, or the mean
     over a run's rounds. It holds on every path or, with `expectation`, on average: given the
     round's start, or for a run given its first model.
+
+    It is about DP-FedAvg, or about `algorithm`: an `Algorithm`, "file.py:name", or a dict of
+    options of [protocol]. It can read the `quantities`, and those declared above it in its file.
     """
     if not isinstance(id, str) or not re.fullmatch(r"[^,\s][^,\n]{0,99}", id):
         raise InputError('a claim needs an id of 1 to 100 characters, no comma: @claim("my-id").')
@@ -119,8 +132,21 @@ def claim(
     if not all(isinstance(condition, Condition) for condition in conditions):
         raise InputError(f"claim {id}: assumes should list fedbound.theory's assumptions.")
 
+    listed = tuple(quantities)
+    if not all(isinstance(q, Quantity) for q in listed):
+        raise InputError(f"claim {id}: quantities should list functions declared with @quantity.")
+
     def declare(compare: Compare) -> Claim:
+        code, known = getattr(compare, "__code__", None), getattr(compare, "__globals__", {})
+        nearby = (q for q in known.values() if isinstance(q, Quantity))
+        own = {q.name: q for q in nearby if code and q.name in _names(code)}
+        try:
+            subject = subject_of(algorithm, Path(code.co_filename if code else "").parent)
+        except InputError as error:
+            raise InputError(f"claim {id}: {error}") from error
         return Claim(
+            algorithm=subject,
+            quantities=tuple((own | {q.name: q for q in listed}).values()),
             id=id,
             statement=" ".join((inspect.getdoc(compare) or "").split()),
             compare=compare,
@@ -133,3 +159,8 @@ def claim(
         )
 
     return declare
+
+
+def _names(code: CodeType) -> set[str]:
+    """The attributes and globals that a function names, in its inner functions too."""
+    return {*code.co_names}.union(*(_names(c) for c in code.co_consts if isinstance(c, CodeType)))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbound.checks.judging.vector import Vector
 from fedbound.sim.config.run import Config
-from fedbound.sim.measure.quantities import QUANTITIES
+from fedbound.sim.measure.quantity import Quantity
 from fedbound.theory.setting import Setting
 
 Array = NDArray[np.float64]
@@ -25,6 +26,8 @@ class Evidence:
 
     setting: Setting
     values: Mapping[str, Array]  # NaN in a slot with no client, and in a round not measured
+    declared: Mapping[str, Quantity]  # what could be measured; a vector's entries come first
+    noised: bool  # whether any message gets noise
     present: NDArray[np.bool_]
     measured_rounds: NDArray[np.bool_]  # [round]: where more than Detail.BASIC was measured
     weights: Array  # [replicate]
@@ -37,33 +40,38 @@ class Evidence:
 class NotMeasured(Exception):
     """A claim asked for a quantity that the evidence lacks."""
 
-    def __init__(self, name: str):
-        super().__init__(name)
-        self.name = name
+    def __init__(self, quantity: Quantity):
+        super().__init__(quantity.name)
+        self.name, self.detail = quantity.name, quantity.detail
 
 
 class Measurements:
     """A claim's view of the measured quantities, each an attribute.
 
     Each is a NumPy array with the axes [replicate, round, client, step], so that any two
-    broadcast. A client slot that the cohort does not fill holds NaN.
+    broadcast. A client slot that the cohort does not fill holds NaN. Vectors are a `Vector`.
     """
 
-    def __init__(self, evidence: Evidence, look_up: Callable[[str], Array]):
-        self._evidence, self._look_up = evidence, look_up
+    def __init__(
+        self, evidence: Evidence, look_up: Callable[[str], Array], jitter: Callable[[], float]
+    ):
+        self._evidence, self._look_up, self._jitter = evidence, look_up, jitter
 
-    def __getattr__(self, name: str) -> Array:
-        if name not in QUANTITIES:
-            close = difflib.get_close_matches(name, QUANTITIES, n=1)
+    def __getattr__(self, name: str) -> Any:
+        if name not in (declared := self._evidence.declared):
+            close = difflib.get_close_matches(name, declared, n=1)
             hint = f"did you mean {close[0]}?" if close else "docs/claims.md lists them"
             raise AttributeError(f"nothing called {name} is measured; {hint}")
         if name not in self._evidence.values:
-            raise NotMeasured(name)
-        return self._look_up(name)
+            raise NotMeasured(declared[name])
+        values = self._look_up(name)
+        return Vector(values, self._jitter) if declared[name].vector else values
 
-    def cohort_sum(self, values: Array) -> Array:
+    def cohort_sum(self, values: Any) -> Any:
         """The sum of per-client values over each round's cohort."""
-        return np.where(self._evidence.present, values, 0).sum(2, keepdims=True)
+        if isinstance(values, Vector):
+            return values.of(self.cohort_sum(values.entries))
+        return np.where(self._evidence.present, values, 0).sum(-2, keepdims=True)
 
 
 def setting_of(
@@ -72,6 +80,7 @@ def setting_of(
     parameters: int,
     kept_share: float,
     constants: Mapping[str, float | None],
+    algorithm: str,
 ) -> Setting:
     """A config in the paper's symbols."""
     protocol = config.protocol
@@ -92,5 +101,6 @@ def setting_of(
         gate=protocol.blur_gate,
         score=protocol.sparsity_score,
         noise_at=protocol.noise_at,
+        algorithm=algorithm,
         **known,
     )

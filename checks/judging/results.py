@@ -38,6 +38,7 @@ class Result(BaseModel):
     statement: str = ""
     source: str = ""
     assumptions: list[str] = []
+    algorithm: str = ""
     rests_on: list[str] = []
     finding: Finding | None = None
     equality: bool = False
@@ -74,6 +75,7 @@ class Result(BaseModel):
             statement=claim.statement,
             source=claim.source,
             assumptions=[condition.statement for condition in claim.assumes],
+            algorithm=claim.algorithm.name,
             rests_on=list(claim.rests_on),
             finding=claim.finding,
             **more,

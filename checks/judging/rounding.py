@@ -12,9 +12,9 @@ from functools import cache, cached_property
 import numpy as np
 
 from fedbound.checks.judging.evidence import Array, Evidence
+from fedbound.sim.measure.quantity import ROUNDING, training_error
 
 SHAKES = 6  # pairs of opposite ones
-_EXACT = frozenset({"cohort_size", "discarded_count", "discarded", "gate"})
 # Below these a value has lost digits to underflow; in float64 its square has, inside a norm.
 _UNDERFLOW = {"float32": 1e-37, "float64": 1e-150}
 _POOL = 2**16 + 1
@@ -24,24 +24,21 @@ def relative_error(evidence: Evidence) -> float:
     return training_error(evidence.dtype, evidence.setting.Q)
 
 
-def training_error(dtype: str, local_steps: int) -> float:
-    """256 units in the last place of float64 or 16 of float32, and more over many local steps."""
-    unit = max(256 * float(np.finfo(np.float64).eps), 16 * float(np.finfo(dtype).eps))
-    return unit * max(1, local_steps / 16)
-
-
 class _Sizes:
-    """The natural size of each kind of quantity."""
+    """What a declaration's `size` can use. A quantity with none is accurate relative to itself."""
 
     def __init__(self, evidence: Evidence):
         self.values, self.s = evidence.values, evidence.setting
         self.error = relative_error(evidence)
         self.curvature = self.s.L if math.isfinite(self.s.L) else 0
+        self.limit = self.values["clip_norm"] if self.s.algorithm else self.s.S
+        self.tau = self.s.Q * self.values["local_lr"] if self.s.algorithm else self.s.tau
 
     @cached_property
     def local(self) -> Array:
         """The length of a client's path."""
-        return self.s.tau * self.values["max_grad_norm"]
+        length = self.tau * self.values["max_grad_norm"]
+        return length + self.values["update_norm"] if self.s.algorithm else length
 
     @cached_property
     def largest(self) -> Array:
@@ -64,6 +61,10 @@ class _Sizes:
     @cached_property
     def sent(self) -> Array:
         """The norm of a clipped update."""
+        if self.s.algorithm:
+            sent = self.values["alpha"] * self.values["masked_norm"]
+            longest = np.fmax.reduce(sent, 2, keepdims=True, initial=0) * self.s.N / self.s.P
+            return np.fmax(longest, self.values.get("mean_sent_norm", 0))
         return np.minimum(self.s.S, self.s.tau * (self.largest + self.error * self.gradient))
 
     @cached_property
@@ -74,41 +75,6 @@ class _Sizes:
     def loss(self) -> Array:
         slope = self.values["grad_norm"] + self.values["grad_change"]
         return self.values["loss_scale"] + slope * self.position
-
-
-def _sized(size: Callable[[_Sizes], Array], names: str) -> dict[str, Callable[[_Sizes], Array]]:
-    return dict.fromkeys(names.split(), size)
-
-
-# Quantities not listed are norms and ratios, accurate relative to themselves.
-_CANCELLING = {
-    **_sized(lambda z: z.local, "update_along offset_along next_offset_along"),
-    **_sized(lambda z: z.values["max_grad_norm"], "gradient_along"),
-    **_sized(lambda z: z.values["masked_norm"], "clip_gap"),
-    **_sized(
-        lambda z: z.values["masked_norm"] * (z.values["noise_error"] / z.s.d) ** 0.5, "noise_error"
-    ),
-    **_sized(lambda z: z.values["update_norm"] * z.values["distortion"] ** 0.5, "distortion"),
-    **_sized(lambda z: z.position, "model_along step_norm"),
-    **_sized(lambda z: z.loss, "loss next_loss noiseless_loss"),
-    **_sized(lambda z: z.gradient * z.values["noise_norm"], "noiseless_slope"),
-    **_sized(lambda z: z.values["alpha_mean"], "alpha_spread"),
-    **_sized(lambda z: z.sent, "aggregate_norm mean_update_norm"),
-    **_sized(lambda z: z.sent**2, "variance"),
-    **_sized(lambda z: z.s.tau * z.gradient, "unmasked_norm"),
-    **_sized(lambda z: z.gradient, "grad_norm grad_change path_error path_reflection"),
-    **_sized(lambda z: z.s.Q * z.gradient, "path_norm"),
-    **_sized(lambda z: z.gradient * z.sent, "cohort_alignment"),
-    **_sized(
-        lambda z: z.s.tau * z.product,
-        "unmasked_alignment uneven_alignment even_alignment spread_alignment",
-    ),
-    **_sized(lambda z: z.product, "clip_bias mask_bias blur_bias drift_bias"),
-    **_sized(lambda z: z.product, "bias_sq spread_gradient_alignment spread_own_alignment"),
-    **_sized(
-        lambda z: z.s.Q * z.product, "noise_alignment path_gap_sq path_drift_sq path_decay_sq"
-    ),
-}
 
 
 @cache
@@ -129,6 +95,10 @@ class Shaker:
         values, error = self._evidence.values, cache(self._error)
         return lambda name: values[name] + error(name), lambda name: values[name] - error(name)
 
+    def jitter(self) -> float:
+        self._used += 1
+        return 1 + training_error("float64", 1) * _normal_pool()[self._used % _POOL]
+
     def _error(self, name: str) -> Array:
         if name not in self._radii:
             self._radii[name] = self._radius(name)
@@ -140,14 +110,21 @@ class Shaker:
         return radius * noise.reshape(radius.shape)
 
     def _radius(self, name: str) -> Array:
-        values, s, error = self._evidence.values, self._evidence.setting, self._sizes.error
-        if name in _EXACT or (name in ("beta", "kept_share") and s.kappa == 1):
+        evidence, error, limit = self._evidence, self._sizes.error, self._sizes.limit
+        values, s, declared = evidence.values, evidence.setting, evidence.declared[name]
+        unmasked = s.kappa == 1 and (name == "kept_share" or (name == "beta" and not s.algorithm))
+        if declared.kind != "real" or unmasked:
             return np.zeros((1, 1, 1, 1))
         if name == "clip_fraction":  # a count, unless rounding decides whether some update is long
-            borderline = np.abs(values["masked_norm"] - s.S) <= error * s.S
+            borderline = np.abs(values["masked_norm"] - limit) <= error * limit
+            borderline |= (values["alpha"] != 1) & (np.abs(values["alpha"] - 1) <= error)
             return np.where(borderline.any(2, keepdims=True), 1.0, 0.0)
-        size = np.abs(values[name]) + (_CANCELLING[name](self._sizes) if name in _CANCELLING else 0)
-        radius = error * size + np.where(size > 0, _UNDERFLOW[self._evidence.dtype], 0)
+        own = np.linalg.norm(values[name], axis=0) if declared.vector else np.abs(values[name])
+        size = own + (declared.size(self._sizes) if declared.size else 0)
+        radius = error * size + np.where(size > 0, _UNDERFLOW[evidence.dtype], 0)
+        if declared.signature:
+            return radius + values[name + ROUNDING]
         if name in ("alpha", "clip_gap"):  # exactly 1 and 0 for an update that is clearly short
-            return np.where(values["masked_norm"] < s.S * (1 - error), 0, radius)
-        return radius
+            short = (values["masked_norm"] < limit * (1 - error)) & (values["alpha"] == 1)
+            return np.where(short, 0, radius)
+        return np.broadcast_to(radius, values[name].shape) if declared.vector else radius

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from fedbound.checks.judging.claim import Claim, Comparison
 from fedbound.checks.judging.evidence import Array, Evidence, Measurements, NotMeasured
 from fedbound.checks.judging.rounding import SHAKES, Shaker, relative_error
-from fedbound.sim.measure.quantities import QUANTITIES, Detail
 from fedbound.theory.setting import Real, Setting
 
 CONSTANTS = ("L", "G", "sigma_l", "sigma_g", "L_f", "H", "f_star")
@@ -35,7 +34,7 @@ class Sides:
     swing: float
     equality: bool
     has_trivial: bool
-    reads: frozenset[str]
+    noisy: bool  # whether it reads something that the round's own noise can enter
 
 
 def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
@@ -58,7 +57,7 @@ def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
         shaker, moved = Shaker(evidence), np.zeros(())
         for _ in range(shakes):
             for look_up_shaken in shaker.pair():
-                shaken = _call(claim, evidence, look_up_shaken)
+                shaken = _call(claim, evidence, look_up_shaken, shaker.jitter)
                 moved = np.fmax(moved, np.abs(_gap(shaken) - gap))
                 cases = cases & shaken.where  # a case that rounding lets in is no case
     if not cases.any():
@@ -71,7 +70,7 @@ def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
         swing=float(np.where(cases, comparison.swing, 0).max()),
         equality=comparison.equality,
         has_trivial=comparison.trivial is not None,
-        reads=frozenset(reads),
+        noisy=any(evidence.declared[name].noisy for name in reads),
     )
 
 
@@ -90,9 +89,14 @@ def _gap(comparison: Comparison) -> Array:
     return comparison.lhs - comparison.rhs.total
 
 
-def _call(claim: Claim, evidence: Evidence, look_up: Callable[[str], Array]) -> Comparison:
+def _call(
+    claim: Claim,
+    evidence: Evidence,
+    look_up: Callable[[str], Array],
+    jitter: Callable[[], float] = lambda: 1,
+) -> Comparison:
     try:
-        result = claim.compare(Measurements(evidence, look_up), evidence.setting)
+        result = claim.compare(Measurements(evidence, look_up, jitter), evidence.setting)
         if not isinstance(result, Comparison):
             raise TypeError("a claim should return at_most(...) or equal(...)")
         terms = type(result.rhs)({str(name): _axes(term) for name, term in result.rhs.items()})
@@ -130,10 +134,10 @@ def _cases(
         cases = cases & evidence.present
     elif cases.shape[2] > 1:
         raise ClaimError('its sides differ by client: say per="client", or use m.cohort_sum')
-    costly = sorted(name for name in reads if QUANTITIES[name].detail != Detail.BASIC)
+    costly = sorted(name for name in reads if evidence.declared[name].detail)
     if costly and not evidence.measured_rounds.all():
         if claim.per == "run":
-            raise NotMeasured(costly[0])
+            raise NotMeasured(evidence.declared[costly[0]])
         cases = cases & evidence.measured_rounds[:, None, None]
     return cases
 

@@ -8,7 +8,8 @@ import pandas as pd
 from fedbound.checks.judging.evidence import Array, Evidence, setting_of
 from fedbound.sim.algorithm.problem import Constants
 from fedbound.sim.errors import InputError
-from fedbound.sim.measure.quantities import QUANTITIES, TABLES, scheduled_detail
+from fedbound.sim.measure.catalogue import VECTORS
+from fedbound.sim.measure.quantity import TABLES, scheduled_detail
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
@@ -22,7 +23,7 @@ def stored_evidence(run: RunFolder) -> Evidence:
         slot=run.clients.groupby(["replicate", "round"]).cumcount()
     )
     width = int(slots["slot"].max()) + 1 if len(slots) else 1
-    values = {}
+    values, declared = {}, summary.declared | VECTORS
     try:
         present = np.zeros((config.replicates, rounds, width, 1), dtype=bool)
         present[slots["replicate"], slots["round"], slots["slot"]] = True
@@ -33,7 +34,7 @@ def stored_evidence(run: RunFolder) -> Evidence:
             rows = rows.merge(slots) if "client" in axes else rows
             steps = config.protocol.local_steps if "step" in axes else 1
             shape = (config.replicates, rounds, width if "client" in axes else 1, steps)
-            for name, quantity in QUANTITIES.items():
+            for name, quantity in declared.items():
                 if quantity.table == table and quantity.detail in detail_at(0) and name in rows:
                     values[name] = _dense(rows, name, shape)
     except (IndexError, ValueError):
@@ -41,10 +42,19 @@ def stored_evidence(run: RunFolder) -> Evidence:
     if config.protocol.noise_at == "server":
         values.pop("noise_error", None)
     constants = {known.name: summary.constants.get(known.name) for known in fields(Constants)}
-    setting = setting_of(config, summary.clients, summary.parameters, summary.kept_share, constants)
+    setting = setting_of(
+        config,
+        summary.clients,
+        summary.parameters,
+        summary.kept_share,
+        constants,
+        summary.algorithm,
+    )
     return Evidence(
         setting=replace(setting, T=rounds),
         values=values,
+        declared=declared,
+        noised=bool(setting.sigma or summary.not_private),
         present=present,
         measured_rounds=np.array([bool(detail_at(t)) for t in range(rounds)]),
         weights=np.ones(config.replicates),

@@ -11,7 +11,6 @@ from fedbound.checks.judging import statistics
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.evidence import Array, Evidence
 from fedbound.checks.judging.sides import Sides
-from fedbound.sim.measure.quantities import NOISY
 
 _LARGEST_TALLY = 2**26
 
@@ -38,7 +37,7 @@ class Tally:
 def tally(claim: Claim, evidence: Evidence, sides: Sides) -> Tally:
     sums = _rows(sides)
     few_runs = evidence.blocks < statistics.FEWEST_DRAWS
-    method = _method(claim, evidence, sides.reads)
+    method = _method(claim, evidence, sides.noisy)
     if claim.per == "run" and method == "sampled" and few_runs:
         method, sums = "sampled along the run", sums.mean(1, keepdims=True)
     elif claim.per == "run":
@@ -78,11 +77,11 @@ def _rows(sides: Sides) -> Array:
     return np.stack([np.where(sides.cases, row, 0) for row in rows])
 
 
-def _method(claim: Claim, evidence: Evidence, reads: frozenset[str]) -> Method:
+def _method(claim: Claim, evidence: Evidence, reads_noise: bool) -> Method:
     if not claim.expectation:
         return "path by path"
     carries_over = claim.per == "run" and evidence.setting.T > 1
-    noisy = evidence.setting.sigma > 0 and (carries_over or reads & NOISY)
+    noisy = evidence.noised and (carries_over or reads_noise)
     return "exact expectation" if evidence.enumerated and not noisy else "sampled"
 
 

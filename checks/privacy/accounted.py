@@ -1,38 +1,105 @@
-"""From a config to its accountant."""
+"""From a method to its accountant. What docs/privacy.md has no argument for gets no finite ε."""
 
-from fedbound.sim.config.run import Config, Protocol
+import math
+from dataclasses import fields
+from typing import Any
+
+from fedbound.checks.privacy.target import meeting_target
+from fedbound.sim.algorithm.method import Method
+from fedbound.sim.algorithm.rules import Release, overrides
+from fedbound.sim.config.assemble import method_of
+from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.accounting import Mechanism
-from fedbound.theory.privacy.calibration import NOISE_RANGE, calibrate
+from fedbound.theory.privacy.calibration import NOISE_RANGE
+
+# A field that is not listed here may matter to privacy, for all that the accountant knows.
+_ARGUED = {
+    Method: {
+        *("rounds", "cohort_size", "sampling", "releases", "client_rules", "server_rules"),
+        *("local_steps", "local_lr", "blur", "last_gradient"),  # these act before the bound
+        *("server_lr", "name"),  # and these after the noise
+        *("clip_norm", "schedules"),  # the noise scales with the bound
+        "noise_at",  # the sum has the same law
+    },
+    Release: {"bound", "offset", "norm", "noise_multiplier"},
+}
+_TRUSTED_RULES = "fedbound.sim.algorithm."  # each is built in, or shows a user's rule one client
 
 
-def accounted(protocol: Protocol, clients: int) -> Mechanism:
-    """The protocol as an accountant sees it. This is the only way from one to the other."""
-    mechanism = Mechanism(
-        sampling=protocol.sampling,
+class NoArgument(Exception):
+    """The accountant cannot vouch for the method. The message says why."""
+
+
+def account(method: Method, clients: int) -> Mechanism:
+    """The method as an accountant sees it. This is the only way from one to the other."""
+    values: list[Any] = [method, *method.releases.values()]
+    for value in values:
+        if unknown := {f.name for f in fields(value)} - _ARGUED.get(type(value), set()):
+            known = set().union(*_ARGUED.values())
+            raise NoArgument(
+                f"the accountant has no argument for {min(unknown - known or unknown)}"
+            )
+    for rule in *method.client_rules, *method.server_rules:
+        if not type(rule).__module__.startswith(_TRUSTED_RULES):
+            raise NoArgument(f"the accountant has no argument for the rule {type(rule).__name__}")
+    if method.sampling not in ("poisson", "fixed"):
+        raise NoArgument(f"the accountant has no argument for {method.sampling} sampling")
+    remembers = any(overrides(rule, "init") for rule in method.client_rules)
+    return Mechanism(
+        sampling=method.sampling,
         clients=clients,
-        cohort_size=protocol.cohort_size,
-        noise_multiplier=protocol.noise_multiplier or 0.0,
+        cohort_size=method.cohort_size,
+        noise_multiplier=_together(method),
+        credit_for_sampling=method.sampling == "poisson" or not remembers,
     )
-    if protocol.target_epsilon is None:
-        return mechanism
-    sampled = 1 - (1 - mechanism.rate) ** protocol.rounds
-    if protocol.delta >= sampled:
-        raise InputError(
-            f"delta = {protocol.delta:g} covers a user's whole chance of being sampled "
-            f"({sampled:.2g}), so any noise would meet target_epsilon; lower delta."
-        )
-    enough = calibrate(mechanism, protocol.rounds, protocol.delta, protocol.target_epsilon)
-    if enough is None:
-        raise InputError(
-            f"target_epsilon = {protocol.target_epsilon:g} needs a noise multiplier over the limit "
-            f"of {NOISE_RANGE[1]:g}; raise it or delta, or lower rounds."
-        )
-    return enough
+
+
+def _together(method: Method) -> float:
+    """Messages with multipliers z are one Gaussian mechanism with (Σ z⁻²)^−½."""
+    if not method.noised:
+        return 0.0
+    multipliers = []
+    for name, release in method.releases.items():
+        if release.bound not in ("clip", "normalize"):
+            raise NoArgument(f"the message `{name}` is sent with no bound")
+        if not isinstance(release.noise_multiplier, int | float):
+            raise NoArgument("the replicates differ in their noise")
+        if not release.noise_multiplier > 0:
+            raise NoArgument(f"the message `{name}` is sent with no noise")
+        multipliers.append(release.noise_multiplier)
+    if len(multipliers) == 1:
+        return multipliers[0]
+    # Rounded down, at a digit that gives back the σ that was shared out.
+    together = math.fsum(z**-2 for z in multipliers) ** -0.5
+    short = float(f"{together:.12g}")
+    return short if short <= together * (1 + 1e-14) else together
+
+
+def mechanism_of(method: Method, clients: int) -> tuple[Mechanism, str]:
+    """Without an argument, a mechanism with no noise, and the reason."""
+    try:
+        return account(method, clients), ""
+    except NoArgument as reason:
+        bare = Mechanism(sampling=method.sampling, clients=1, cohort_size=1, noise_multiplier=0)
+        return bare, str(reason)
 
 
 def calibrated(config: Config, clients: int) -> Config:
     """The config with the noise multiplier that meets its `target_epsilon` in place of that."""
-    sigma = accounted(config.protocol, clients).noise_multiplier
-    resolved = {"noise_multiplier": sigma, "target_epsilon": None}
-    return config.model_copy(update={"protocol": config.protocol.model_copy(update=resolved)})
+    protocol = config.protocol
+    if protocol.target_epsilon is None:
+        return config
+
+    def with_noise(sigma: float) -> Config:
+        resolved = protocol.model_copy(update={"noise_multiplier": sigma, "target_epsilon": None})
+        return config.model_copy(update={"protocol": resolved})
+
+    try:
+        draft = account(method_of(with_noise(NOISE_RANGE[0]).protocol), clients)
+    except NoArgument as reason:
+        raise InputError(
+            f"no noise can meet target_epsilon, since {reason}. Give noise_multiplier instead, for "
+            "a run that is not private."
+        ) from None
+    return with_noise(meeting_target(draft, protocol).noise_multiplier)

@@ -12,7 +12,7 @@ from fedbound.checks.judging.sides import OutOfScope, evaluate
 from fedbound.checks.judging.tally import Tally, merge, tally
 from fedbound.checks.search import rates
 from fedbound.checks.search.experiment import Experiment
-from fedbound.sim.measure.quantities import NOISY, QUANTITIES, Detail
+from fedbound.sim.measure.quantity import Detail
 
 # A confirmation takes 16 times the first look's draws, then if need be 16 such batches.
 _EFFORT = 16
@@ -82,16 +82,21 @@ class Examiner:
             detail = self._detail | gated | (rates.DETAIL if claim.hides_constant else Detail.BASIC)
             noisy = self._noisy or setting.T > 1
             evidence = experiment.measure(
-                detail, expectation=claim.expectation, noisy=noisy, seed=seed, effort=effort
+                detail,
+                expectation=claim.expectation,
+                noisy=noisy,
+                seed=seed,
+                effort=effort,
+                own=claim.quantities,
             )
             try:
                 sides = evaluate(claim, evidence, shakes)
             except NotMeasured as missing:
-                if QUANTITIES[missing.name].detail in detail:
+                if missing.detail in detail:
                     raise OutOfScope(f"{missing.name} does not exist here") from None
-                self._detail |= QUANTITIES[missing.name].detail
+                self._detail |= missing.detail
                 continue
             self.has_trivial |= sides.has_trivial
-            self._noisy |= bool(sides.reads & NOISY)
+            self._noisy |= sides.noisy
             if noisy or not self._noisy:
                 return tally(claim, evidence, sides), evidence

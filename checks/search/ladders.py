@@ -63,6 +63,8 @@ LADDERS = {
     **{f"direction{j}": _ladder([-1.0, 0.0, 1.0], 1.0) for j in range(1, DIMENSIONS)},
 }
 
+ROUNDS_WITH_STATE = _ladder([1, 2, 3, 4, 8, 16], 1)  # which takes some rounds to build up
+
 # The knobs that decide which others have any effect.
 STRUCTURE = (
     "clients",

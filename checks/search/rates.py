@@ -15,7 +15,7 @@ from fedbound.checks.judging.sides import OutOfScope, evaluate
 from fedbound.checks.judging.tally import tally
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.config.run import Config
-from fedbound.sim.measure.quantities import Detail
+from fedbound.sim.measure.quantity import Detail
 
 DETAIL = Detail.OBJECTIVE | Detail.POPULATION
 _FACTORS = [4**k for k in range(11)]
@@ -28,7 +28,7 @@ def examine(claim: Claim, config: Config, first: Reading, evidence: Evidence) ->
     moved, sent = evidence.values["aggregate_norm"].max(), evidence.values["mean_sent_norm"].max()
     pulled = evidence.values["grad_norm"].min() > 1e-6 * evidence.values["grad_scale"].max()
     score = -min(1.0, float(moved / sent)) if pulled and sent else -1.0
-    if score == 0:
+    if score == 0 and config.protocol.plain:  # other algorithms may move again later
         for shrink_clip in True, False:
             if broken := _sequence(claim, config, shrink_clip):
                 return broken

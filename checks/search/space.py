@@ -23,10 +23,12 @@ from fedbound.checks.search.ladders import (
     DIMENSIONS,
     KINDS,
     LADDERS,
+    ROUNDS_WITH_STATE,
     STRUCTURE,
     Ladder,
 )
-from fedbound.sim.config.run import Config, Objective, Protocol
+from fedbound.sim.config.protocol import Protocol
+from fedbound.sim.config.run import Config, Objective
 from fedbound.theory.assumptions import StepLimit
 
 Position = Mapping[str, int]
@@ -40,14 +42,17 @@ class Space:
     """The ladders, narrowed to a claim's assumptions."""
 
     def __init__(self, claim: Claim):
-        self._assumes = claim.assumes
+        self._assumes, self._options = claim.assumes, claim.algorithm.options
         self.ladders = dict(LADDERS)
         self._problems: dict[tuple[int, ...], Experiment] = {}
         narrowings = [ALLOWED.get(condition, {}) for condition in claim.assumes]
-        if claim.per != "run" or claim.hides_constant:  # any x is a start: one round covers all
+        # Any x is a start, so one round covers all, unless the algorithm keeps more than x.
+        if self._options.plain and (claim.per != "run" or claim.hides_constant):
             narrowings.append({"rounds": [1]})
         if claim.hides_constant:  # only a deterministic run can be followed for ever
             narrowings.append({"noise": [0.0], "gradient_noise": [0.0], "share": [1.0]})
+        if not self._options.plain:
+            self.ladders["rounds"] = ROUNDS_WITH_STATE
         for allowed in narrowings:
             self.ladders |= {name: Ladder(values, 0) for name, values in allowed.items()}
 
@@ -143,9 +148,11 @@ class Space:
             sparsity=k["sparsity"],
             sparsity_score=k["score"],
         )
+        if not self._options.plain:
+            protocol = protocol.model_copy(update=self._options.options())
         key = tuple(position[name] for name in _PROBLEM_KNOBS)
         if key not in self._problems:  # most moves change only the protocol
-            draft = Config(
+            draft = Config.model_construct(
                 objective=self._objective(k), protocol=protocol, dtype="float64", device="cpu"
             )
             self._problems[key] = Experiment(draft)
@@ -185,10 +192,11 @@ class Space:
         s = replace(s, eta_l=eta_l)
         eta_g = 1.0 if k["server"] is None else k["server"] * _power_below(1 / (s.tau * smoothness))
         gradient = s.G if 0 < s.G < math.inf else smoothness
+        schedule = self._options.local_lr_schedule
         return {
             "local_lr": eta_l,
             "server_lr": self._limit("eta_g", s, eta_g),
-            "blur": k["blur"] / eta_l,
+            "blur": k["blur"] / (eta_l * max(schedule.peak if schedule else 1, 1)),
             "clip_norm": k["clip"] * _power_below(s.tau * gradient),
         }
 

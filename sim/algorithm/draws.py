@@ -14,12 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.problem import Indices, Problem, Uniforms
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute import by_name
 from fedbound.sim.compute.blocks import Block
 from fedbound.sim.compute.devices import seeded, upload
-from fedbound.sim.config.run import Protocol
 
 _FEW_CLIENTS = 2048
 _MOST_LOTS = 2**25
@@ -38,9 +38,10 @@ class Purpose(IntEnum):
     SECOND_PASS = 7
     TEST_ROWS = 8
     VALIDATION_ROWS = 9
+    OTHER_MESSAGES = 64  # plus a message's place, for its noise
 
 
-def generator(seed: int, round_: int, purpose: Purpose) -> np.random.Generator:
+def generator(seed: int, round_: int, purpose: int) -> np.random.Generator:
     # Not torch's CPU generator: it keeps 32 bits of a seed, so long runs would reuse their noise.
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(round_, int(purpose))))
 
@@ -64,16 +65,16 @@ class Draws(ABC):
     replicates: int
     secret: Secret | None = None
 
-    def __init__(self, problem: Problem, protocol: Protocol, seed: int):
-        self.problem, self.protocol, self.seed = problem, protocol, seed
+    def __init__(self, problem: Problem, method: Method, seed: int):
+        self.problem, self.method, self.seed = problem, method, seed
         self.device = problem.start.device
 
     @abstractmethod
     def cohort(self, t: int) -> Cohort: ...
 
     @abstractmethod
-    def noise(self, t: int, slots: int) -> Callable[[Block], Tensor]:
-        """Standard normal numbers [R, slots, d], to be taken block by block, in order."""
+    def noise(self, t: int, slots: int, message: int, width: int) -> Callable[[Block], Tensor]:
+        """Standard normal numbers [R, slots, width], to be taken block by block, in order."""
 
     def for_problem(
         self, t: int, purpose: Purpose, block: Block, clients: Indices
@@ -85,24 +86,23 @@ class Draws(ABC):
         who = block.columns.start if keys is None else keys[clients].item()
         return seeded(stream(self.seed, t, purpose, block.rows.start, who), self.device)
 
-    def _generator(self, t: int, purpose: Purpose) -> np.random.Generator:
+    def _generator(self, t: int, purpose: int) -> np.random.Generator:
         """For the draws that the guarantee needs to be unknown."""
         if self.secret is not None:
             return self.secret.generator(t, purpose)
         return generator(self.seed, t, purpose)
 
-    def _normal(self, t: int) -> Callable[[tuple[int, int]], Tensor]:
-        rng, start = self._generator(t, Purpose.NOISE), self.problem.start
+    def _normal(self, t: int, message: int) -> Callable[[tuple[int, ...]], Tensor]:
+        purpose = Purpose.OTHER_MESSAGES + message if message else Purpose.NOISE
+        rng, start = self._generator(t, purpose), self.problem.start
         if self.secret is not None:
             # On the host, as a GPU's generator keeps 64 bits; and in float64, for the far tails.
-            return lambda shape: upload(rng.standard_normal((*shape, len(start))), self.device).to(
-                start.dtype
-            )
+            return lambda shape: upload(rng.standard_normal(shape), self.device).to(start.dtype)
         if self.device.type == "cuda":
             source = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
-            return lambda shape: start.new_empty((*shape, len(start))).normal_(generator=source)
+            return lambda shape: start.new_empty(shape).normal_(generator=source)
         dtype = np.float32 if start.dtype == torch.float32 else np.float64
-        return lambda shape: upload(rng.standard_normal((*shape, len(start)), dtype), self.device)
+        return lambda shape: upload(rng.standard_normal(shape, dtype), self.device)
 
 
 class RandomDraws(Draws):
@@ -111,12 +111,12 @@ class RandomDraws(Draws):
     def __init__(
         self,
         problem: Problem,
-        protocol: Protocol,
+        method: Method,
         seed: int,
         replicates: int,
         secret: Secret | None = None,
     ):
-        super().__init__(problem, protocol, seed)
+        super().__init__(problem, method, seed)
         self.replicates, self.secret = replicates, secret
 
     def cohort(self, t: int) -> Cohort:
@@ -129,15 +129,15 @@ class RandomDraws(Draws):
             clients = np.sort(clients + self.problem.clients * ~present) % self.problem.clients
         return Cohort(clients, present, self.samples(t, Purpose.BATCHES)(0, clients))
 
-    def noise(self, t: int, slots: int) -> Callable[[Block], Tensor]:
-        normal = self._normal(t)
-        return lambda block: normal(block.shape)
+    def noise(self, t: int, slots: int, message: int, width: int) -> Callable[[Block], Tensor]:
+        normal = self._normal(t, message)
+        return lambda block: normal((*block.shape, width))
 
     def samples(self, t: int, purpose: Purpose) -> Callable[[int, Indices], Uniforms | None]:
         """Samples for one block after another, given its first replicate and its clients."""
         if not self.problem.sample_width:
             return lambda *_: None
-        each = self.protocol.gradients_per_client, self.problem.sample_width
+        each = self.method.gradients_per_client, self.problem.sample_width
         if (keys := self.problem.keys) is None:
             rng = generator(self.seed, t, purpose)
             return lambda _, clients: rng.random((*clients.shape, *each))
@@ -152,9 +152,9 @@ class RandomDraws(Draws):
 
     def _by_lot(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """Every client draws a lot, for all replicates at once."""
-        clients, size = self.problem.clients, self.protocol.cohort_size
+        clients, size = self.problem.clients, self.method.cohort_size
         lots = rng.random((self.replicates, clients))
-        if self.protocol.sampling == "poisson":
+        if self.method.sampling == "poisson":
             sizes = (lots < size / clients).sum(1)
         else:
             sizes = np.full(self.replicates, size)
@@ -162,9 +162,9 @@ class RandomDraws(Draws):
 
     def _by_size(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """The same law, in time that does not grow with N: first how many, then who."""
-        clients, size = self.problem.clients, self.protocol.cohort_size
+        clients, size = self.problem.clients, self.method.cohort_size
         sizes = np.full(self.replicates, size)
-        if self.protocol.sampling == "poisson":
+        if self.method.sampling == "poisson":
             sizes = rng.binomial(clients, size / clients, self.replicates)
         width = max(1, sizes.max())
         return np.stack([rng.choice(clients, width, replace=False) for _ in sizes]), sizes

@@ -1,18 +1,19 @@
-"""Local training, the only part of the protocol in which engines differ.
+"""Local training. From u = 0, Q times: u ← u − η_l g, with g as the client rules direct it.
 
-From u = 0, Q times: u ← u − η_l (g + λ·gate·u), with g a gradient of f_i at x + u. It is
-computed as (1 − λη_l·gate) u − η_l g, which at λη_l = 1 leaves no rounding residue to be ranked.
+Engines differ only in how they get the gradients.
 """
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedbound.sim.algorithm.problem import Indices, Problem, Uniforms
-from fedbound.sim.compute.norms import quick_norm
-from fedbound.sim.config.run import Protocol
+from fedbound.sim.algorithm.method import Method
+from fedbound.sim.algorithm.problem import Indices, Local, Problem, Uniforms
+from fedbound.sim.algorithm.rules import Now, Own
 
 
 class Path(NamedTuple):
@@ -26,105 +27,96 @@ class Path(NamedTuple):
 class Trained(NamedTuple):
     update: Tensor  # [R, C, d]
     max_grad_norm: Tensor  # [R, C], over the Q steps
-    last_gradient: Tensor | None  # one more gradient at x + u, for the utility score
+    last_gradient: Tensor | None  # one more gradient, at x + u
     path: Path | None
 
 
-# (problem, protocol, x [R, d], clients [R, C], samples, whether to keep the path)
-Engine = Callable[[Problem, Protocol, Tensor, Indices, Uniforms | None, bool], Trained]
+# (problem, method, clients [R, C], samples, their states, the round, whether to keep the path)
+Engine = Callable[[Problem, Method, Indices, Uniforms | None, Own, Now, bool], Trained]
 
 
-def train_batched(
-    problem: Problem,
-    protocol: Protocol,
-    x: Tensor,
-    clients: Indices,
-    samples: Uniforms | None,
-    keep_path: bool,
+def descend(
+    local: Local, method: Method, shape: tuple[int, ...], own: Own, now: Now, keep_path: bool
 ) -> Trained:
-    """All the clients at once, with the problem's hand-written or vectorised gradients."""
-    local = problem.local(x, clients, samples)
-    u = x.new_zeros((*clients.shape, local.width))
-    gate = x.new_full(clients.shape, protocol.blur_gate == "always", dtype=torch.bool)
+    u, blur = now.x.new_zeros((*shape, local.width)), method.blur
+    gate = u.new_full(shape, blur.always, dtype=torch.bool)
     offsets, gradients, gates, grad_norms = [], [], [], []
-    for q in range(protocol.local_steps):
-        g = local.gradient(u, q)
-        if q and protocol.blur and protocol.blur_gate == "outside":
-            gate = local.beyond(u, protocol.clip_norm)
+    for q in range(method.local_steps):
+        g = direction = local.gradient(u, q)
+        rate = method.scheduled("local_lr", now, q)
+        for rule in method.steering:
+            direction = rule.direction(direction, u, own, now._replace(step=q, local_lr=rate))
         if keep_path:
             offsets.append(local.expand(u).clone())
             gradients.append(local.expand(g))
-            gates.append(gate)
-        if q and protocol.blur:
-            u *= (1 - protocol.blur * protocol.local_lr * gate.double()).to(u.dtype)[..., None]
-        u.sub_(g, alpha=protocol.local_lr)
+        if q:
+            gate = blur.pull(u, local, gate, rate, now)
+        if isinstance(rate, Tensor):
+            u.addcmul_(direction, rate, value=-1)
+        else:
+            u.sub_(direction, alpha=rate)
+        gates.append(gate)
         grad_norms.append(local.norm(g))
     update, path, last = local.expand(u), None, None
     if keep_path:
         path = Path(*(torch.stack(v, 2) for v in ([*offsets, update], gradients, gates)))
-    if protocol.scores_by_gradient:
-        last = local.expand(local.gradient(u, protocol.local_steps))
+    if method.last_gradient:
+        last = local.expand(local.gradient(u, method.local_steps))
     return Trained(update, torch.stack(grad_norms).amax(0), last, path)
+
+
+def train_batched(
+    problem: Problem,
+    method: Method,
+    clients: Indices,
+    samples: Uniforms | None,
+    own: Own,
+    now: Now,
+    keep_path: bool,
+) -> Trained:
+    """All the clients at once, with the problem's hand-written or vectorised gradients."""
+    near = problem.in_parameters if method.steering else problem.local
+    return descend(near(now.x[:, 0], clients, samples), method, clients.shape, own, now, keep_path)
 
 
 def train_loop(
     problem: Problem,
-    protocol: Protocol,
-    x: Tensor,
+    method: Method,
     clients: Indices,
     samples: Uniforms | None,
+    own: Own,
+    now: Now,
     keep_path: bool,
 ) -> Trained:
     """The reference: one client at a time, with gradients by autograd."""
-    results = [
-        _train_client(
-            problem, protocol, x[r], client, None if samples is None else samples[r, c], keep_path
+    results, states = [], []
+    for (r, c), client in np.ndenumerate(clients):
+        row, first = slice(r, r + 1), now.rows.start + r
+        seen = now.map(itemgetter(row))._replace(rows=slice(first, first + 1))
+        states.append(Own(**{name: v[row, c : c + 1] for name, v in vars(own).items()}))
+        local = _Autograd(
+            problem, now.x[r, 0], int(client), None if samples is None else samples[r, c]
         )
-        for r, cohort in enumerate(clients.tolist())
-        for c, client in enumerate(cohort)
-    ]
+        results.append(descend(local, method, (1, 1), states[-1], seen, keep_path))
 
-    def stacked(values: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(values)).unflatten(0, clients.shape)
+    def joined(values: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(values), 1)[0].unflatten(0, clients.shape)
 
+    vars(own).update({name: joined([vars(s)[name] for s in states]) for name in vars(states[0])})
     updates, norms, lasts, paths = zip(*results, strict=True)
     return Trained(
-        update=stacked(updates),
-        max_grad_norm=stacked(norms),
-        last_gradient=stacked(lasts) if protocol.scores_by_gradient else None,
-        path=Path(*map(stacked, zip(*paths, strict=True))) if keep_path else None,
+        update=joined(updates),
+        max_grad_norm=joined(norms),
+        last_gradient=joined(lasts) if method.last_gradient else None,
+        path=Path(*map(joined, zip(*paths, strict=True))) if keep_path else None,
     )
 
 
-def _train_client(
-    problem: Problem,
-    protocol: Protocol,
-    x: Tensor,
-    client: int,
-    samples: Uniforms | None,
-    keep_path: bool,
-) -> Trained:
-    def gradient(u: Tensor, q: int) -> Tensor:
-        return problem.client_gradient(x + u, client, None if samples is None else samples[q])
+class _Autograd(Local):
+    def __init__(self, problem: Problem, x: Tensor, client: int, samples: Uniforms | None):
+        self._problem, self._x, self._client, self._samples = problem, x, client, samples
+        self.width = len(x)
 
-    u = torch.zeros_like(x)
-    gate = x.new_full((), protocol.blur_gate == "always", dtype=torch.bool)
-    offsets, gradients, gates, grad_norms = [u.clone()] if keep_path else [], [], [], []
-    for q in range(protocol.local_steps):
-        g = gradient(u, q)
-        if protocol.blur:
-            if protocol.blur_gate == "outside":
-                gate = quick_norm(u) > protocol.clip_norm
-            u = torch.where(gate, (1 - protocol.blur * protocol.local_lr) * u, u)
-        u.sub_(g, alpha=protocol.local_lr)
-        grad_norms.append(quick_norm(g))
-        if keep_path:
-            offsets.append(u.clone())
-            gradients.append(g)
-            gates.append(gate)
-    return Trained(
-        update=u,
-        max_grad_norm=torch.stack(grad_norms).amax(),
-        last_gradient=gradient(u, protocol.local_steps) if protocol.scores_by_gradient else None,
-        path=Path(*map(torch.stack, (offsets, gradients, gates))) if keep_path else None,
-    )
+    def gradient(self, u: Tensor, q: int) -> Tensor:
+        sample = None if self._samples is None else self._samples[q]
+        return self._problem.client_gradient(self._x + u[0, 0], self._client, sample)[None, None]

@@ -1,71 +1,90 @@
-"""What happens to an update after training: sparsify, clip, add noise, and average.
+"""The privacy-critical core: bound each message, sum the cohort's, add noise, and divide by P."""
 
-Every function takes updates [..., d] and treats each one alone.
-"""
-
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedbound.sim.compute.norms import safe_norm
+from fedbound.sim.algorithm.draws import Draws
+from fedbound.sim.algorithm.method import Method, nonzero
+from fedbound.sim.algorithm.rules import UPDATE, Now, Release, Tensors, Value
+from fedbound.sim.compute.blocks import Block
+from fedbound.sim.compute.norms import divided, safe_norm
 
 
-def discard_non_finite(updates: Tensor) -> tuple[Tensor, Tensor]:
-    """Zero each update with a NaN or an infinity, which would get past the clip, and flag it."""
-    discarded = ~torch.maximum(updates.amax(-1), -updates.amin(-1)).isfinite()
-    if updates.is_cpu and not discarded.any():
-        return updates, discarded
-    return updates.masked_fill(discarded[..., None], 0), discarded
-
-
-def sparsify(updates: Tensor, mask: Tensor) -> Tensor:
-    """M∘u, for a finite u. A product with bytes is several times faster than `where`."""
-    return updates * mask.view(torch.uint8)
-
-
-class Clipped(NamedTuple):
-    update: Tensor
-    alpha: Tensor
+class Bounded(NamedTuple):
+    message: Tensor  # [R, C, k]
+    alpha: Tensor  # [R, C]: the factor applied
     norm_before: Tensor
 
 
-def clip(updates: Tensor, clip_norm: float) -> Clipped:
-    """Scale each whole update, all its tensors together, to a norm of at most S."""
-    before = safe_norm(updates)
-    excess = (before / clip_norm).clamp(min=1)
-    divisor = excess[..., None]
-    if updates.is_cpu and updates.dtype == torch.float32 and excess.max() < 1e38:
-        divisor = divisor.float()  # ten times faster than dividing in float64
-    return Clipped((updates / divisor).to(updates.dtype), 1 / excess, before)
+def bound(messages: Tensor, release: Release, now: Now) -> Bounded:
+    """Each whole message within its limit. One whose norm is no number counts as zero."""
+    before = safe_norm(messages)[..., None]
+    if not (before.is_cpu and before.isfinite().all()):
+        messages = messages.masked_fill(~before.isfinite(), 0)
+        before = before.nan_to_num(nan=0, posinf=torch.inf)
+    if release.bound == "clip":
+        excess = (before / limit(release, now)).clamp(min=1)
+    elif release.bound == "normalize":  # the floor keeps clear of norms that have lost digits
+        excess = (now.each(release.offset) + before).clamp(min=1e-250) / limit(release, now)
+        excess = excess.where(before > 0, 1)
+    else:
+        excess = torch.ones_like(before)
+    return Bounded(divided(messages, excess), 1 / excess[..., 0], before[..., 0])
 
 
-def noise_shares(present: Tensor, scale: float) -> Tensor:
-    """Each slot's standard deviation [R, C], for noise whose sum has standard deviation `scale`.
+def limit(release: Release, now: Now) -> Value:
+    return now.clip_norm if release.norm is None else now.each(release.norm)
 
-    An empty cohort's release needs the noise too, so there the first slot carries all of it.
-    """
+
+def noise_shares(present: Tensor, scale: Value) -> Tensor:
+    """Each slot's part of the noise. An empty cohort needs it too, so its first slot has it."""
     members = present.sum(-1, keepdim=True)
     first = torch.arange(present.shape[-1], device=present.device) == 0
-    adds = present | (first & (members == 0))
-    return adds * (scale / members.clamp(min=1).double().sqrt())
+    return (present | (first & (members == 0))) * (scale / members.clamp(min=1).double().sqrt())
 
 
-def client_noise(standard: Tensor, shares: Tensor) -> Tensor:
-    return standard * shares.to(standard.dtype)[..., None]
+class Sums:
+    """A round's sum of each message, block by block. Members weigh the same."""
 
+    def __init__(self, method: Method, draws: Draws, now: Now, present: Tensor):
+        self._draws, self._now, self._present = draws, now, present
+        self._totals: Tensors = {}
+        self._noise = now.x.new_zeros(now.x.shape)
+        self._scales = {
+            name: now.each(multiplier) * limit(release, now)
+            for name, release in method.releases.items()
+            if (multiplier := release.noise_multiplier) is not None and nonzero(multiplier)
+        }
+        self._shares = None
+        if method.noise_at == "clients" and UPDATE in self._scales:
+            self._shares = noise_shares(present, self._scales.pop(UPDATE)).to(now.x.dtype)
+            self._standard = draws.noise(now.round, present.shape[1], 0, now.x.shape[1])
 
-def server_noise(standard: Tensor, scale: float) -> Tensor:
-    return standard * scale
+    def client_noise(self, block: Block) -> Tensor | None:
+        if self._shares is None:
+            return None
+        own = self._standard(block) * self._shares[block][..., None]
+        self._noise[block.rows] += own.sum(1)
+        return own
 
+    def add(self, block: Block, sent: Mapping[str, Bounded]) -> None:
+        members = self._present[block]
+        for name, (message, _, _) in sent.items():
+            if name not in self._totals:
+                self._totals[name] = message.new_zeros((len(self._present), message.shape[-1]))
+            counted = message if members.is_cpu and members.all() else message * members[..., None]
+            self._totals[name][block.rows] += counted.sum(-2)
 
-def cohort_sum(updates: Tensor, present: Tensor) -> Tensor:
-    """The members' sum [R, d]. They weigh the same, whatever their row counts."""
-    if present.is_cpu and present.all():
-        return updates.sum(-2)
-    return (updates * present[..., None]).sum(-2)
-
-
-def average(total: Tensor, cohort_size: int) -> Tensor:
-    """Divide by the public P. The realised size would show in the scale of the noise."""
-    return total / cohort_size
+    def release(self) -> tuple[Tensor, Tensor, Tensors]:
+        """The mean update, its noise, and every noisy mean. The divisor is the public P."""
+        size, noises = self._now.cohort_size, {UPDATE: self._noise}
+        whole = Block(slice(0, len(self._noise)), slice(0, 1))
+        for k, (name, total) in enumerate(self._totals.items()):
+            if name in self._scales:
+                standard = self._draws.noise(self._now.round, 1, k, total.shape[1])
+                noises[name] = standard(whole)[:, 0] * self._scales[name]
+        noisy = {name: t / size + noises.get(name, 0) / size for name, t in self._totals.items()}
+        return self._totals[UPDATE] / size, noises[UPDATE] / size, noisy

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedbound.sim.algorithm.rules import Value
 from fedbound.sim.compute.by_name import Keys
 from fedbound.sim.compute.norms import quick_norm
 
@@ -67,7 +68,7 @@ class Local(ABC):
     def norm(self, vectors: Tensor) -> Tensor:
         return quick_norm(vectors)
 
-    def beyond(self, u: Tensor, radius: float) -> Tensor:
+    def beyond(self, u: Tensor, radius: Value) -> Tensor:
         """BLUR's gate, ‖u‖ > radius, asked after each step in turn."""
         return self.norm(u) > radius
 
@@ -121,6 +122,10 @@ class Problem(ABC):
         `samples` [R, C, gradients, sample_width] picks the minibatches. None gives exact gradients,
         in the parameters' own coordinates.
         """
+
+    def in_parameters(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
+        """The same, always in the parameters' own coordinates."""
+        return self.local(x, clients, samples)
 
     @abstractmethod
     def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:

@@ -3,15 +3,9 @@
 import hashlib
 import secrets
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from randomgen import AESCounter
-
-from fedbound.sim.errors import InputError
-from fedbound.sim.files.atomic import write_whole
-
-KEY_FILE = "noise.key"
 
 
 @dataclass(frozen=True)
@@ -28,18 +22,3 @@ class Secret:
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.key).hexdigest()[:16]
-
-
-def write_secret(folder: Path, secret: Secret) -> None:
-    write_whole(folder / KEY_FILE, secret.key, mode=0o600)
-
-
-def read_secret(folder: Path, fingerprint: str | None) -> Secret:
-    """Under another key, a stored round would get a second noise, or another run's."""
-    path = folder / KEY_FILE
-    if not path.is_file() or (secret := Secret(path.read_bytes())).fingerprint != fingerprint:
-        raise InputError(
-            f"{path} is missing, or is not this run's. The run cannot go on without it: restore "
-            "it, or run into a new folder."
-        )
-    return secret

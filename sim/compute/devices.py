@@ -1,8 +1,6 @@
 """Choosing a device, and using it without waiting for it."""
 
-import ctypes
 import pickle
-import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,15 +80,3 @@ def generator_states(device: torch.device) -> list[bytes]:
     own = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.empty(0)
     torchs = torch.get_rng_state().numpy().tobytes() + own.numpy().tobytes()
     return [torchs, *map(pickle.dumps, (random.getstate(), np.random.get_state()))]
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a step's freed tensors, where it would give them back and fault them in.
-
-    On a virtual machine those page faults can take a third of a round.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, top_pad, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -2, -3
-        mallopt(mmap_threshold, 2**25)
-        mallopt(trim_threshold, 2**28)
-        mallopt(top_pad, 2**26)  # a thread's heaps, of this size, are otherwise unmapped when empty

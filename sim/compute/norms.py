@@ -51,3 +51,20 @@ def safe_norm(vectors: Tensor) -> Tensor:
         return norm(vectors)
     peak = vectors.abs().amax(-1).clamp(min=torch.finfo(torch.float64).tiny)
     return peak * norm(vectors / peak[..., None])
+
+
+def divided(vectors: Tensor, divisors: Tensor) -> Tensor:
+    """By float64 divisors [..., 1]. Where they fit float32, that is ten times faster on a CPU."""
+    if vectors.is_cpu and vectors.dtype == torch.float32:
+        least, most = divisors.aminmax()
+        if 1e-37 < float(least) <= float(most) < 1e38:
+            divisors = divisors.float()
+    return (vectors / divisors).to(vectors.dtype)
+
+
+def discard_non_finite(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Zero each vector with a NaN or an infinity, and flag it."""
+    discarded = ~torch.maximum(vectors.amax(-1), -vectors.amin(-1)).isfinite()
+    if vectors.is_cpu and not discarded.any():
+        return vectors, discarded
+    return vectors.masked_fill(discarded[..., None], 0), discarded

@@ -14,11 +14,14 @@ import tomli_w
 from pydantic import ValidationError
 
 from fedbound.sim.config.data import DIGITS
+from fedbound.sim.config.given import in_memory
+from fedbound.sim.config.options import Options, Schedule
 from fedbound.sim.config.run import MODEL_KINDS, Config
 from fedbound.sim.config.section import Section
 from fedbound.sim.errors import InputError
 
 _LARGEST_FILE = 16 * 2**20
+_Options = TypeVar("_Options", bound=Options)
 _Section = TypeVar("_Section", bound=Section)
 
 
@@ -53,21 +56,31 @@ def parse_config(table: Mapping[str, Any], origin: str = "config", folder: Path 
             raise
         raise InputError(f"{error} To run the grid in [sweep], use `fedbound sweep`.") from None
 
-    def absolute(path: str) -> str:
-        return os.path.abspath(folder / os.path.expanduser(path.strip()))
-
-    data, model = config.data, config.model
+    data, model, own = config.data, config.model, config.quantities
     if data is not None and data.source != DIGITS and not in_memory(data.source):
-        data = data.model_copy(update={"source": absolute(data.source)})
-    if model is not None and model.kind not in MODEL_KINDS and not in_memory(model.kind):
-        file, _, name = model.kind.rpartition(":")
-        model = model.model_copy(update={"kind": f"{absolute(file)}:{name.strip()}"})
-    return config.model_copy(update={"data": data, "model": model})
+        data = data.model_copy(update={"source": _absolute(data.source, folder)})
+    if model is not None and model.kind not in MODEL_KINDS:
+        model = model.model_copy(update={"kind": _placed(model.kind, folder)})
+    own = own if own is None or in_memory(own) else _absolute(own, folder)
+    tables = {"data": data, "model": model, "protocol": placed(config.protocol, folder)}
+    return config.model_copy(update=tables | {"quantities": own})
 
 
-def in_memory(name: str) -> bool:
-    """Whether a source or a model stands for an object that `fedbound.train` was given."""
-    return name.startswith("<") and name.endswith(">")
+def placed(options: _Options, folder: Path) -> _Options:
+    """With the path of a user's algorithm made absolute."""
+    if options.algorithm is None:
+        return options
+    return options.model_copy(update={"algorithm": _placed(options.algorithm, folder)})
+
+
+def _placed(reference: str, folder: Path) -> str:
+    file, colon, name = reference.rpartition(":")
+    in_a_file = colon and not in_memory(reference)
+    return f"{_absolute(file, folder)}:{name.strip()}" if in_a_file else reference
+
+
+def _absolute(path: str, folder: Path) -> str:
+    return os.path.abspath(folder / os.path.expanduser(path.strip()))
 
 
 def parse_section(schema: type[_Section], table: Mapping[str, Any], prefix: str = "") -> _Section:
@@ -101,7 +114,7 @@ def sections() -> Iterator[tuple[str, type[Section]]]:
     yield "", Config
     for name, field in Config.model_fields.items():
         for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and Section in kind.__bases__:
+            if isinstance(kind, type) and issubclass(kind, Section):
                 yield name, kind
 
 
@@ -112,9 +125,13 @@ def _explain(error: Mapping[str, Any]) -> str:
         return f"unknown key {key}. {_suggest('.'.join(where[:-1]), str(where[-1]))}"
     if error["type"] == "missing":
         return f"{key} is missing. Add it."
+    if error["type"] == "model_type" and key.endswith("_schedule"):
+        return f'{key} should be a shape such as "cosine", a list of factors, or a table.'
     if error["type"] == "model_type":
         return f"{key} should be a table. Write [{key}] above its keys."
     reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    if isinstance(error.get("ctx", {}).get("error"), InputError) and key.endswith("algorithm"):
+        return f"{key}: {reason}."
     if error["type"] == "value_error" and isinstance(error["input"], dict):
         return f"in [{key}], {reason}." if key else f"{reason}."
     if error["type"] == "greater_than_equal" and 0 < error["ctx"]["ge"] < 1:
@@ -126,6 +143,8 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 def _suggest(table: str, key: str) -> str:
     keys = {name: list(schema.model_fields) for name, schema in sections()}
+    if table.endswith("_schedule"):
+        keys = {table: list(Schedule.model_fields)}
     for name, known in keys.items():
         if key in known:
             return f"Move it under [{name}]." if name else "Move it above the first [table]."

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedbound.sim.config.data import DIGITS, Data
+from fedbound.sim.config.given import Reference
+from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
-from fedbound.sim.errors import InputError
 
 CONFIG_FORMAT = 1
 MODEL_KINDS = ("logistic", "mlp", "cnn", "resnet18")
@@ -98,87 +99,6 @@ class Objective(Section):
         return self
 
 
-class Protocol(Section):
-    rounds: Count = Field(ge=1, le=10**6, description="T")
-    cohort_size: Count = Field(ge=1, description="P, at most N; the mean under Poisson sampling")
-    sampling: Annotated[Literal["poisson", "fixed"], AnyCase] = Field(
-        default="poisson", description="each client with probability P/N, or exactly P of them"
-    )
-    local_steps: Count = Field(default=1, ge=1, le=10**4, description="Q")
-    batch_size: Count | None = Field(
-        default=None,
-        ge=1,
-        le=10**5,
-        description="rows per gradient, drawn with replacement; default the full gradient",
-    )
-    local_lr: Number = Field(ge=1e-30, le=1e30, description="η_l")
-    server_lr: Number = Field(default=1.0, ge=1e-30, le=1e30, description="η_g")
-    clip_norm: Number = Field(ge=1e-30, le=1e30, description="S; a large one turns clipping off")
-    noise_multiplier: Number | None = Field(
-        default=None, ge=0, le=1e6, description="σ: 0 (not private), or at least 1e-6"
-    )
-    target_epsilon: Number | None = Field(
-        default=None,
-        ge=1e-6,
-        le=1e6,
-        description="in place of `noise_multiplier`: use the least σ that keeps ε within this",
-    )
-    noise_at: Annotated[Literal["clients", "server"], AnyCase] = Field(
-        default="clients", description="who adds the noise; the sum has the same law"
-    )
-    delta: Number = Field(default=1e-5, gt=0, lt=1, description="the δ of every ε; at least 1e-30")
-    blur: Number = Field(default=0.0, ge=0, description="λ, with λη_l ≤ 1")
-    blur_gate: Annotated[Literal["outside", "always"], AnyCase] = Field(
-        default="outside", description="pull only when ‖u‖ > S, or always (FedProx)"
-    )
-    sparsity: Number = Field(
-        default=0.0, ge=0, lt=1, description="the share of each tensor that LUS drops"
-    )
-    sparsity_score: Annotated[Literal["utility", "magnitude"], AnyCase] = Field(
-        default="utility", description="keep the largest entries of g∘u, or of u"
-    )
-
-    @property
-    def sigma(self) -> float:
-        """The noise multiplier, which a run has once `target_epsilon` is calibrated."""
-        if self.noise_multiplier is None:
-            raise InputError("only a new run can have a target_epsilon; give noise_multiplier.")
-        return self.noise_multiplier
-
-    @property
-    def scores_by_gradient(self) -> bool:
-        """Whether each client takes one more gradient, for the utility score."""
-        return self.sparsity > 0 and self.sparsity_score == "utility"
-
-    @property
-    def gradients_per_client(self) -> int:
-        return self.local_steps + self.scores_by_gradient
-
-    def require_clients(self, clients: int, prefix: str = "") -> None:
-        if self.cohort_size > clients:
-            raise InputError(
-                f"{prefix}cohort_size is {self.cohort_size} but there are only {clients} clients; "
-                f"lower it to {clients} or less."
-            )
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.blur * self.local_lr > 1:
-            raise ValueError(
-                f"blur × local_lr is {self.blur * self.local_lr:g} but must be at most 1; "
-                f"lower blur to {1 / self.local_lr:g} or less"
-            )
-        if self.noise_multiplier is None and self.target_epsilon is None:
-            raise ValueError("noise_multiplier is missing; give it, or target_epsilon")
-        if self.noise_multiplier is not None and self.target_epsilon is not None:
-            raise ValueError("noise_multiplier and target_epsilon each fix the other; keep one")
-        if self.delta < 1e-30:
-            raise ValueError("delta is too small to compute ε for; raise it to 1e-30 or more")
-        if 0 < (self.noise_multiplier or 0) < 1e-6:
-            raise ValueError("noise_multiplier is below 1e-6; use 0 for a run without noise")
-        return self
-
-
 class Counterexample(Section):
     claim: str = Field(description="the id of the claim that this config breaks")
     claims_file: str | None = Field(
@@ -228,6 +148,11 @@ class Config(Section):
     )
     measure_path: bool = Field(
         default=False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
+    )
+    quantities: Reference | None = Field(
+        default=None,
+        description="a Python file of [your own quantities](claims.md#your-own-quantities), for "
+        "the measured rounds",
     )
     checkpoint_seconds: Number | None = Field(
         default=None,
@@ -292,6 +217,8 @@ class Config(Section):
                 "protocol.batch_size has no meaning for an [objective], which has no rows; "
                 "remove it, and set objective.gradient_noise for stochastic gradients"
             )
+        if self.quantities is not None and not self.measure_every:
+            raise ValueError("quantities are taken in measured rounds; raise measure_every from 0")
         clients = self.data.clients if self.data is not None else self.clients
         if clients is not None:
             self.protocol.require_clients(clients, "protocol.")

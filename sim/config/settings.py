@@ -33,7 +33,13 @@ def settings(config: Config) -> dict[str, Any]:
 def recorded(config: Config) -> dict[str, str]:
     """The settings as short texts, but for the device and the files, which have other records."""
     own_model = config.model is not None and config.model.kind not in MODEL_KINDS
-    elsewhere = {"device", "data.source", *["model.kind"] * own_model}
+    elsewhere = {
+        "device",
+        "data.source",
+        "protocol.algorithm",
+        "quantities",
+        *["model.kind"] * own_model,
+    }
     texts = {key: ascii(value) for key, value in settings(config).items() if key not in elsewhere}
     return {
         key: text if len(text) <= _LONGEST else hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -3,13 +3,12 @@
 import os
 import runpy
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from fedbound.sim.errors import InputError
+from fedbound.sim.errors import InputError, located
 
 
 def run_file(path: Path) -> dict[str, Any]:
@@ -22,28 +21,27 @@ def run_file(path: Path) -> dict[str, Any]:
         with redirect_stdout(sys.stderr):
             return runpy.run_path(str(path), run_name="fedbound_user_code")
     except (Exception, SystemExit) as error:
-        raise InputError(_located(error, str(path))) from error
+        raise InputError(located(error, str(path))) from error
 
 
 def load_callable(reference: str) -> Callable[..., Any]:
     """The function or class that `file.py:name` names."""
+    return load_named(reference, "a function", callable)
+
+
+def load_named(reference: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     file, _, name = (part.strip() for part in reference.rpartition(":"))
     if not file or not name.isidentifier():
-        raise InputError(f"{reference} does not name a function. Write it as file.py:name.")
+        raise InputError(f"{reference} does not name {kind}. Write it as file.py:name.")
     names = run_file(Path(file))
-    if not callable(names.get(name)):
-        own = [k for k, v in names.items() if getattr(v, "__module__", "") == names["__name__"]]
-        raise InputError(f"{file} has no function {name}. It defines: {', '.join(own) or 'none'}.")
+    if not fits(names.get(name)):
+        here = names["__name__"]
+        own = [
+            k
+            for k, v in names.items()
+            if fits(v) and (not callable(v) or getattr(v, "__module__", "") == here)
+        ]
+        raise InputError(
+            f"{file} has no {kind.split()[1]} {name}. It defines: {', '.join(own) or 'none'}."
+        )
     return names[name]
-
-
-def failure(error: BaseException, function: Callable[..., Any]) -> str:
-    """What went wrong in a user's function, and where in its file."""
-    code = getattr(function, "__code__", None)
-    return _located(error, code.co_filename if code else repr(function)).rstrip(".")
-
-
-def _located(error: BaseException, file: str) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-    line = f", line {frames[-1].lineno}" if frames else ""
-    return f"{file}{line}: {type(error).__name__}: {error}"

@@ -4,27 +4,40 @@ Every client trains from the round's x, the cohort on the minibatches that it re
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedbound.sim.algorithm.clients import Updates
 from fedbound.sim.algorithm.draws import Cohort, Purpose, RandomDraws
 from fedbound.sim.algorithm.engines import Path
 from fedbound.sim.algorithm.enumeration import EnumeratedDraws
 from fedbound.sim.algorithm.problem import Indices
-from fedbound.sim.algorithm.simulator import Round, Simulator, Updates
+from fedbound.sim.algorithm.rules import Now
+from fedbound.sim.algorithm.state import State
+from fedbound.sim.algorithm.step import Simulator
 from fedbound.sim.compute.blocks import Block, Gathered, Measured, blocks
 from fedbound.sim.compute.norms import dot, norm
-from fedbound.sim.measure.quantities import Detail
+from fedbound.sim.measure.quantity import Detail
+
+
+class Expected(NamedTuple):
+    """m = E[mean Δ given x_t] and what rests on it: exact, or such that estimates are unbiased."""
+
+    update: Tensor  # m
+    bias: Tensor  # m/τ + ∇f, from a draw that is independent of `update`
+    alpha: Tensor
+    variance: Tensor  # of `update`
 
 
 class Population:
     """One round's measurements, gathered from block after block of clients."""
 
-    def __init__(self, run: Simulator, x: Tensor, gradient: Tensor, detail: Detail):
-        self._run, self._x, self._gradient = run, x, gradient
+    def __init__(self, run: Simulator, state: State, now: Now, gradient: Tensor, detail: Detail):
+        self._run, self._state, self._now, self._gradient = run, state, now, gradient
         self._with_path, self._with_causes = Detail.PATH in detail, Detail.CAUSES in detail
         self._gathered = Gathered()
 
@@ -33,7 +46,7 @@ class Population:
         assert path is not None
         each = _client_values(updates, path, self._gradient[block.rows])
         sums = {
-            "update": updates.clipped.update.sum(1, dtype=torch.float64),
+            "update": updates.clipped.message.sum(1, dtype=torch.float64),
             "step_drift": (norm(path.offsets[:, :, 1:]) ** 2).sum(1),
         }
         if self._with_causes:
@@ -44,74 +57,90 @@ class Population:
             }
         if self._with_path:
             with self._run.draws.for_problem(0, Purpose.DIRECTION, block, clients):
-                own, more = _along_path(self._run, self._x[block.rows], clients, path)
+                own, more = _along_path(self._run, updates.now, clients, path)
             each["own_alignment"] = own
             sums |= more
         self._gathered.add(block, each, sums)
 
-    def train_everyone(self, t: int, cohort: Cohort) -> None:
+    def train_everyone(self, cohort: Cohort) -> None:
         """For a round whose own blocks do not hold all N clients."""
-        for block, clients, updates in _everyone(self._run, t, self._x, cohort):
+        for block, clients, updates in self._everyone(cohort):
             self.add(block, clients, updates)
 
-    def measured(self, t: int, round_: Round) -> Measured:
-        run, gradient = self._run, self._gradient
-        mean = {name: total / run.problem.clients for name, total in self._gathered.sums().items()}
-        measured = _summary(self._gathered.each(), mean, gradient, run.protocol.local_steps)
-        update, alpha_mean = mean["update"], measured["alpha_mean"]
-        moments, bias = _bias_and_variance(run, t, round_, gradient, update, alpha_mean)
-        if self._with_causes:
-            measured |= _bias_by_cause(run, t, mean, gradient, bias) | _noiseless(run, round_)
-        return measured | moments
+    @cached_property
+    def each(self) -> Measured:
+        return self._gathered.each()
 
+    @cached_property
+    def mean(self) -> Measured:
+        return {name: total / self._now.clients for name, total in self._gathered.sums().items()}
 
-def _summary(each: Measured, mean: Measured, gradient: Tensor, steps: int) -> Measured:
-    alpha_mean = each["alpha"].mean(1)
-    deviation = each["alpha"] - alpha_mean[:, None]
-    measured = {
-        "alpha_mean": alpha_mean,
-        "alpha_spread": deviation.abs().mean(1),
-        "drift": mean["step_drift"][:, -1],
-        "step_drift": mean["step_drift"],
-        "mean_update_norm": norm(mean["update"]),
-        "mean_sent_norm": (each["alpha"] * each["masked_norm"]).mean(1),
-        "uneven_alignment": (deviation * each["alignment"]).mean(1),
-        "even_alignment": alpha_mean * each["alignment"].mean(1),
-        "spread_alignment": (deviation.abs() * each["alignment"]).mean(1),
-        "spread_gradient_alignment": (deviation.abs() * each["gradient_alignment"]).mean(1),
-        "population_max_grad_norm": each["max_grad_norm"].amax(1),
-    }
-    if "path" in mean:
-        h_per_step = mean["path"] / steps
-        measured |= {
-            "spread_own_alignment": (deviation.abs() * each["own_alignment"]).mean(1),
-            "path_norm": norm(mean["path"]),
-            "path_error": norm(gradient - h_per_step),
-            "path_reflection": norm(gradient + h_per_step),
-            "noise_alignment": dot(gradient, mean["gradient_noise"]),
-            **{name: mean[name] for name in ("path_gap_sq", "path_drift_sq", "path_decay_sq")},
-        }
-    return measured
+    @cached_property
+    def deviation(self) -> Tensor:
+        """α_i − ᾱ."""
+        return self.each["alpha"] - self.each["alpha"].mean(1)[:, None]
 
+    def by_spread(self, name: str) -> Tensor:
+        return (self.deviation.abs() * self.each[name]).mean(1)
 
-def _everyone(
-    run: Simulator, t: int, x: Tensor, cohort: Cohort | None
-) -> Iterator[tuple[Block, Indices, Updates]]:
-    """All N clients, the cohort on its own minibatches; without one, all on independent ones."""
-    assert isinstance(run.draws, RandomDraws)
-    purpose = Purpose.SECOND_PASS if cohort is None else Purpose.POPULATION
-    draw = run.draws.samples(t, purpose)
-    for block in blocks(len(x), run.problem.clients, run.clients_at_once):
-        first, stop = block.columns.start, block.columns.stop
-        clients = np.tile(np.arange(first, stop), (block.shape[0], 1))
-        samples = draw(block.rows.start, clients)
-        if cohort is not None and cohort.samples is not None and samples is not None:
-            members = cohort.clients[block.rows]
-            rows, slots = np.nonzero((members >= first) & (members < stop))
-            samples[rows, members[rows, slots] - first] = cohort.samples[block.rows][rows, slots]
-        with run.draws.for_problem(t, purpose, block, clients):
-            updates = run.updates(x[block.rows], clients, samples, cohort is not None)
-        yield block, clients, updates
+    @property
+    def descent(self) -> Tensor:
+        return self._now.local_lr * self.mean["gradients"]
+
+    @cached_property
+    def expected(self) -> Expected:
+        """Squaring one draw of m would inflate the bias, so a random problem gets a second."""
+        run, t, clients = self._run, self._now.round, self._now.clients
+        update = other = self.mean["update"]
+        alpha = self.each["alpha"].mean(1)
+        variance = torch.zeros_like(alpha)
+        if isinstance(run.draws, EnumeratedDraws):
+            update = other = run.draws.expectation(t, update)
+            alpha = run.draws.expectation(t, alpha)
+        elif run.problem.stochastic:
+            other, alpha = torch.zeros_like(update), torch.zeros_like(alpha)
+            for block, _, updates in self._everyone(None):
+                other[block.rows] += updates.clipped.message.sum(1, dtype=torch.float64) / clients
+                alpha[block.rows] += updates.clipped.alpha.sum(1) / clients
+            variance = norm(update - other) ** 2 / 2
+        return Expected(update, other / self._now.tau + self._gradient, alpha, variance)
+
+    def bias_share(self, stage: Tensor) -> Tensor:
+        """τb telescopes from what is sent down to −τ∇f, and each stage has ⟨b, stage⟩/τ of ‖b‖².
+
+        One that opposes the others has a share below 0.
+        """
+        share, draws = (
+            (dot(stage, self.expected.bias)[:, None] / self._now.tau)[:, 0],
+            self._run.draws,
+        )
+        return (
+            draws.expectation(self._now.round, share)
+            if isinstance(draws, EnumeratedDraws)
+            else share
+        )
+
+    def _everyone(self, cohort: Cohort | None) -> Iterator[tuple[Block, Indices, Updates]]:
+        """All N clients, the cohort on its own minibatches; without one, all on new ones."""
+        run, now, t, x = self._run, self._now, self._now.round, self._now.x
+        assert isinstance(run.draws, RandomDraws)
+        purpose = Purpose.SECOND_PASS if cohort is None else Purpose.POPULATION
+        draw = run.draws.samples(t, purpose)
+        for block in blocks(len(x), run.problem.clients, run.clients_at_once):
+            first, stop = block.columns.start, block.columns.stop
+            clients = np.tile(np.arange(first, stop), (block.shape[0], 1))
+            samples = draw(block.rows.start, clients)
+            if cohort is not None and cohort.samples is not None and samples is not None:
+                members = cohort.clients[block.rows]
+                rows, slots = np.nonzero((members >= first) & (members < stop))
+                samples[rows, members[rows, slots] - first] = cohort.samples[block.rows][
+                    rows, slots
+                ]
+            with run.draws.for_problem(t, purpose, block, clients):
+                updates = run.updates(
+                    self._state, now, block.rows, clients, samples, cohort is not None
+                )
+            yield block, clients, updates
 
 
 def _client_values(updates: Updates, path: Path, gradient: Tensor) -> Measured:
@@ -124,64 +153,14 @@ def _client_values(updates: Updates, path: Path, gradient: Tensor) -> Measured:
     }
 
 
-def _bias_and_variance(
-    run: Simulator, t: int, round_: Round, gradient: Tensor, update: Tensor, alpha_mean: Tensor
-) -> tuple[Measured, Tensor]:
-    """Both depend on m = E[mean Δ given x_t], and squaring one draw of it would inflate them.
-
-    Where m cannot be had exactly, a second, independent draw makes the estimates unbiased.
-    The bias b of that draw is returned too.
-    """
-    tau = run.protocol.local_lr * run.protocol.local_steps
-    other, minibatch_variance = update, torch.zeros_like(alpha_mean)
-    if isinstance(run.draws, EnumeratedDraws):
-        update = other = run.draws.expectation(t, update)
-        alpha_mean = run.draws.expectation(t, alpha_mean)
-    elif run.problem.stochastic:
-        other, alpha_mean = torch.zeros_like(update), torch.zeros_like(alpha_mean)
-        for block, _, updates in _everyone(run, t, round_.x, None):
-            sent, alpha = updates.clipped.update, updates.clipped.alpha
-            other[block.rows] += sent.sum(1, dtype=torch.float64) / run.problem.clients
-            alpha_mean[block.rows] += alpha.sum(1) / run.problem.clients
-        minibatch_variance = norm(update - other) ** 2 / 2
-    bias = other / tau + gradient
-    return {
-        "alpha_mean_expected": alpha_mean,
-        "bias_sq": dot(update / tau + gradient, bias),
-        "variance": norm(round_.aggregate - update) ** 2 + minibatch_variance,
-    }, bias
-
-
-def _bias_by_cause(
-    run: Simulator, t: int, mean: Measured, gradient: Tensor, bias: Tensor
-) -> Measured:
-    """τb telescopes from what is sent down to −τ∇f, and each stage's share of ‖b‖² is ⟨b, stage⟩.
-
-    `bias` is independent of `mean`, or exact. A stage that opposes the others has a share below 0.
-    """
-    eta = run.protocol.local_lr
-    tau = eta * run.protocol.local_steps
-    stages = mean["update"], mean["masked"], mean["raw"], -eta * mean["gradients"], -tau * gradient
-    shares = [dot(after - before, bias) / tau for after, before in pairwise(stages)]
-    if isinstance(run.draws, EnumeratedDraws):
-        shares = [run.draws.expectation(t, share) for share in shares]
-    return dict(zip(("clip_bias", "mask_bias", "blur_bias", "drift_bias"), shares, strict=True))
-
-
-def _noiseless(run: Simulator, round_: Round) -> Measured:
-    """These split the round's change in f into what the update and the noise each cost."""
-    there = run.problem.evaluate(round_.x + run.protocol.server_lr * round_.aggregate)
-    return {"noiseless_loss": there.loss, "noiseless_slope": dot(there.gradient, round_.noise)}
-
-
-def _along_path(run: Simulator, x: Tensor, clients: Indices, path: Path) -> tuple[Tensor, Measured]:
+def _along_path(run: Simulator, now: Now, clients: Indices, path: Path) -> tuple[Tensor, Measured]:
     """Each client's ⟨∇f_i, g_i⟩, and the chunk's sums of terms in the exact gradients."""
-    local = run.problem.local(x, clients, None)
+    local = run.problem.local(now.x[:, 0], clients, None)
     exact = torch.stack(
         [local.gradient(u, 0) for u in path.offsets[:, :, :-1].unbind(2)], 2
     ).double()
     at_start = exact[:, :, :1]
-    decays = 1 - run.protocol.blur * run.protocol.local_lr * path.gates.double()
+    decays = 1 - now.each(run.method.blur.lam) * now.local_lr * path.gates.double()
     later_decays = torch.cat([decays[..., 1:], torch.ones_like(decays[..., :1])], dim=-1)
     gamma = later_decays.flip(-1).cumprod(-1).flip(-1)[..., None]
     return dot(at_start[:, :, 0], path.gradients.mean(2)), {

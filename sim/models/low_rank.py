@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from fedbound.sim.algorithm.problem import Indices, Local, Uniforms
+from fedbound.sim.algorithm.rules import Value
 from fedbound.sim.compute.blocks import blocks
 from fedbound.sim.compute.devices import upload
 from fedbound.sim.compute.norms import norm, quick_norm, squares_fit
-from fedbound.sim.config.run import Protocol
+from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.models.dense import Dense, backpropagate
 
 _SMALLEST_LAYER = 2**12
@@ -50,6 +51,9 @@ class LowRankDense(Dense):
         if samples is None:
             return super().local(x, clients, samples)
         return _Span(self, x, self.drawn_rows(clients, samples))
+
+    def in_parameters(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
+        return super().local(x, clients, samples)
 
 
 def _distinct(drawn: Indices) -> tuple[Indices, Indices, Indices]:
@@ -121,7 +125,7 @@ class _Span(Local):
             first = squares.clamp_(min=0).sqrt_().mul_(peak[..., 0])
         return first.hypot_(quick_norm(others))
 
-    def beyond(self, u: Tensor, radius: float) -> Tensor:
+    def beyond(self, u: Tensor, radius: Value) -> Tensor:
         """The update itself decides wherever the rounding of ⟨A, GA⟩ could.
 
         An entry of G sums `inputs` products. GA has summed minibatches for all the steps so far,

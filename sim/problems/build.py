@@ -12,11 +12,11 @@ from torch import nn
 from fedbound.sim.algorithm.draws import Purpose, generator
 from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.compute.devices import find_device, seeded
-from fedbound.sim.config.file import in_memory
+from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Config, Model
 from fedbound.sim.data.federation import Federation, federation_from_memory, load_federation
-from fedbound.sim.errors import InputError
-from fedbound.sim.files.user_code import failure, load_callable
+from fedbound.sim.errors import InputError, failure
+from fedbound.sim.files.user_code import load_callable
 from fedbound.sim.models import architectures, low_rank
 from fedbound.sim.models.convolutional import Convolutional
 from fedbound.sim.models.dense import Dense, VectorisedDense

@@ -1,4 +1,4 @@
-"""A run's models on disk, with the checkpoint before them until the run is complete."""
+"""A run's state on disk, with the checkpoint before them until the run is complete."""
 
 import zlib
 from pathlib import Path
@@ -9,31 +9,32 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.algorithm.rules import Tensors
+from fedbound.sim.algorithm.state import ClientStates, State
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.stored_json import require_format
-from fedbound.sim.measure.simulation import State
 from fedbound.sim.store.folder import RUN_FORMAT
 
 LATEST, PREVIOUS = "checkpoint.safetensors", "previous.safetensors"
 
 
 def write_checkpoint(folder: Path, problem: Problem, state: State) -> None:
-    x = state.x.cpu()
-    parts = zip(problem.tensors, problem.split(x), strict=True)
+    x, kept = state.x.cpu(), {name: value.cpu() for name, value in _kept(state).items()}
+    parts = (_parameters(problem, x) | kept).items()
     tensors = {name: part.clone(memory_format=torch.contiguous_format) for name, part in parts}
     metadata = {"format": str(RUN_FORMAT), "rounds_done": str(state.rounds_done)}
-    metadata["crc32"] = _checksum(state.rounds_done, x)
+    metadata["crc32"] = _checksum(state.rounds_done, x, kept)
     write_whole(folder / LATEST, save(tensors, metadata), keep_old_as=folder / PREVIOUS)
 
 
-def read_checkpoint(folder: Path, problem: Problem, replicates: int) -> State:
+def read_checkpoint(folder: Path, problem: Problem, start: State) -> State:
     """The newest state, which without a checkpoint is the start."""
     found = [path for name in (LATEST, PREVIOUS) if (path := folder / name).exists()]
     if not found:
-        return State(0, problem.start.expand(replicates, -1))
+        return start
     try:
-        return _read(found[0], problem, replicates)
+        return _read(found[0], problem, start)
     except InputError:
         raise
     except (OSError, KeyError, ValueError, SafetensorError) as error:
@@ -44,20 +45,41 @@ def read_checkpoint(folder: Path, problem: Problem, replicates: int) -> State:
         ) from None
 
 
-def _read(path: Path, problem: Problem, replicates: int) -> State:
+def _read(path: Path, problem: Problem, start: State) -> State:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         require_format(path, int(metadata["format"]), RUN_FORMAT)
-        parts = [file.get_tensor(name) for name in problem.tensors]
-    for part, (name, shape) in zip(parts, problem.tensors.items(), strict=True):
-        if part.shape != (replicates, *shape) or part.dtype != problem.start.dtype:
+        like = _parameters(problem, start.x) | _kept(start)
+        stored = {name: file.get_tensor(name) for name in like}
+    for name, part in stored.items():
+        if (part.shape, part.dtype) != (like[name].shape, like[name].dtype):
             raise ValueError(f"{name} does not fit the model")
-    rounds_done = int(metadata["rounds_done"])
-    x = torch.cat([part.reshape(replicates, -1) for part in parts], dim=1)
-    if rounds_done < 1 or metadata.get("crc32") not in (None, _checksum(rounds_done, x)):
+    x = torch.cat([stored[name].reshape(len(start.x), -1) for name in problem.tensors], dim=1)
+    rounds_done, kept = int(metadata["rounds_done"]), {name: stored[name] for name in _kept(start)}
+    if rounds_done < 1 or metadata.get("crc32") not in (None, _checksum(rounds_done, x, kept)):
         raise ValueError("its checksum is wrong")
-    return State(rounds_done, x.to(problem.start.device))
+    server, clients = (
+        {name: kept[f"{side}/{name}"].to(start.x.device, copy=True) for name in own}
+        for side, own in _sides(start).items()
+    )
+    return State(rounds_done, x.to(start.x.device), server, ClientStates(clients))
 
 
-def _checksum(rounds_done: int, x: Tensor) -> str:
-    return f"{zlib.crc32(x.contiguous().numpy().data, rounds_done):08x}"
+def _parameters(problem: Problem, x: Tensor) -> Tensors:
+    return dict(zip(problem.tensors, problem.split(x), strict=True))
+
+
+def _sides(state: State) -> dict[str, Tensors]:
+    return {"server": state.server, "clients": state.clients.table}
+
+
+def _kept(state: State) -> Tensors:
+    """What the algorithm keeps besides the models."""
+    return {f"{side}/{k}": v for side, own in _sides(state).items() for k, v in sorted(own.items())}
+
+
+def _checksum(rounds_done: int, x: Tensor, kept: Tensors) -> str:
+    crc = rounds_done
+    for tensor in x, *kept.values():
+        crc = zlib.crc32(tensor.contiguous().numpy().data, crc)
+    return f"{crc:08x}"

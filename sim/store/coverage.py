@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from fedbound.sim.algorithm.secret import KEY_FILE
 from fedbound.sim.config.run import Config
 from fedbound.sim.store.folder import Summary
+from fedbound.sim.store.key_file import KEY_FILE
 
 ONLY_THE_MODEL = (
     "Only the model is private. Losses, accuracies, the tables of clients, TensorBoard, the report "
@@ -16,6 +16,8 @@ def coverage(config: Config, summary: Summary) -> list[str]:
     """Empty for a run without noise, which promises nothing."""
     if not config.protocol.sigma:
         return []
+    if summary.not_private:
+        return [f"The noise does not make it private, since {summary.not_private}."]
     public = "; ".join([f"N = {summary.clients:,}", *summary.taken_as_public])
     return [
         *warnings(config, summary),

@@ -11,16 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
+import google_crc32c
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import CRC_TABLE
 
 from fedbound.sim.files.atomic import append, draft_of, put_in_place
 
 _STEM, _RESUMED = "events.out.tfevents", "resumed"
-_CRC_TABLE = np.array(CRC_TABLE, dtype=np.uint32)
 
 
 def event_files(folder: Path) -> list[Path]:
@@ -65,8 +62,8 @@ def append_events(path: Path, events: Sequence[Event]) -> None:
 def records(events: Sequence[Event]) -> bytes:
     bodies = [event.SerializeToString() for event in events]
     lengths = [struct.pack("<Q", len(body)) for body in bodies]
-    framed = zip(lengths, _checksums(lengths), bodies, _checksums(bodies), strict=True)
-    return b"".join(map(b"".join, framed))
+    parts = (part for pair in zip(lengths, bodies, strict=True) for part in pair)
+    return b"".join(part + _checksum(part) for part in parts)
 
 
 def wall_times(folder: Path) -> Iterator[tuple[int, float]]:
@@ -79,17 +76,7 @@ def wall_times(folder: Path) -> Iterator[tuple[int, float]]:
                 yield event.step, event.wall_time
 
 
-def _checksums(messages: Sequence[bytes]) -> list[bytes]:
-    """The masked CRC-32C of each, all at once.
-
-    Starting from all ones is the same as inverting the first four bytes and starting from zero,
-    and then leading zeros change nothing, so the messages can be padded to one length.
-    """
-    width = max(map(len, messages))
-    inverted = (bytes(255 - byte for byte in m[:4]) + m[4:] for m in messages)
-    padded = np.frombuffer(b"".join(m.rjust(width, b"\0") for m in inverted), np.uint8)
-    crc: NDArray[np.integer] = np.zeros(len(messages), np.uint32)
-    for column in padded.reshape(-1, width).T:
-        crc = _CRC_TABLE.take(crc.astype(np.uint8) ^ column) ^ (crc >> 8)
-    masked = (~crc >> 15 | ~crc << 17) + np.uint32(0xA282EAD8)
-    return [struct.pack("<I", value) for value in masked.tolist()]
+def _checksum(message: bytes) -> bytes:
+    """The format's masked CRC-32C."""
+    crc = google_crc32c.value(message)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""Digests of what a config only names: the rows as they were loaded, and a user's model."""
+"""Digests of what a config only names: the rows as they were loaded, and a user's code."""
 
 import hashlib
 import sys
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from fedbound.sim.algorithm.problem import Problem
-from fedbound.sim.config.file import in_memory
+from fedbound.sim.config.assemble import own_algorithm
+from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import MODEL_KINDS, Config, Model
+from fedbound.sim.measure.own import load_quantities, signature_of
 from fedbound.sim.models.classifier import Classifier
 
 _NUMBERS_AT_ONCE = 2**24  # copied from the device
@@ -20,6 +22,16 @@ _known: WeakKeyDictionary[Problem, dict[str, str]] = WeakKeyDictionary()
 
 def fingerprints(config: Config, problem: Problem) -> dict[str, str]:
     """By the key that names each. Paths do not enter them, so files may move."""
+    code = {}
+    if own := own_algorithm(config.protocol):
+        code["protocol.algorithm"] = own.algorithm.name
+    if declared := load_quantities(config.quantities):
+        described = [(q.name, q.table, signature_of(q)) for q in declared]
+        code["quantities"] = _digest([ascii(described).encode()])
+    return _of_problem(config, problem) | code
+
+
+def _of_problem(config: Config, problem: Problem) -> dict[str, str]:
     if not isinstance(problem, Classifier):
         return {}
     if problem not in _known:

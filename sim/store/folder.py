@@ -14,10 +14,37 @@ from fedbound.sim.config.settings import config_as_run
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.stored_json import read_json
 from fedbound.sim.files.stored_parquet import read_parquet
-from fedbound.sim.measure.quantities import TABLES
+from fedbound.sim.measure.catalogue import QUANTITIES
+from fedbound.sim.measure.quantity import TABLES, Detail, Quantity
 from fedbound.sim.store.schema import require_whole
 
 RUN_FORMAT = 1
+_STORED_IN = {
+    "every round": Detail.BASIC,
+    "measured rounds": Detail.STEPS | Detail.OBJECTIVE,
+    "none": Detail.VECTORS,
+}
+
+
+class StoredQuantity(BaseModel):
+    """One that is not in the catalogue: an algorithm's state, or a user's own."""
+
+    table: Literal["rounds", "clients"]
+    meaning: str
+    stored_in: Literal["every round", "measured rounds", "none"]
+    noisy: bool
+    chart: str
+    signature: str
+
+    @classmethod
+    def of(cls, quantity: Quantity) -> "StoredQuantity":
+        when = next(name for name, detail in _STORED_IN.items() if detail == quantity.detail)
+        return cls.model_validate(vars(quantity) | {"stored_in": when})
+
+    def declared(self, name: str) -> Quantity:
+        known = self.model_dump(exclude={"stored_in"})
+        detail = _STORED_IN[self.stored_in]
+        return Quantity(name, formula=lambda _: None, detail=detail, in_every_run=True, **known)
 
 
 class Summary(BaseModel):
@@ -39,6 +66,9 @@ class Summary(BaseModel):
     constants: dict[str, float | None]
     stochastic: bool | None = None  # whether gradients are random
     notes: list[str] = []  # what was read, and what was left out
+    algorithm: str = ""  # what sets it apart from DP-FedAvg with BLUR and LUS
+    quantities: dict[str, StoredQuantity] = {}
+    not_private: str = ""  # why, if it adds noise and still has no finite ε
     delta: float = Field(gt=0, lt=1)
     accountant: str
     adjacency: str
@@ -56,6 +86,11 @@ class Summary(BaseModel):
     final_loss: float | None = None
     final_test_accuracy: float | None = None
     final_validation_accuracy: float | None = None
+
+    @property
+    def declared(self) -> dict[str, Quantity]:
+        """The run's quantities, by name."""
+        return QUANTITIES | {name: own.declared(name) for name, own in self.quantities.items()}
 
     @field_validator("constants")
     @classmethod
@@ -116,7 +151,7 @@ def read_run(folder: Path) -> RunFolder:
         tables = {name: table.filter(stored) for name, table in tables.items()}
     except (KeyError, pa.ArrowException):
         raise InputError(f"{folder}: a table's column of rounds is damaged. Restore it.") from None
-    rounds = require_whole(folder, config, tables, first=0)
+    rounds = require_whole(folder, config, before.declared, tables, first=0)
     # The summary is read after the tables, so that its ε covers them even if the run went on.
     summary = read_summary(folder)
     owners = tables["clients"]["client"].to_numpy()

@@ -16,23 +16,25 @@ import numpy as np
 import pyarrow as pa
 from tensorboard.compat.proto.event_pb2 import Event
 
-from fedbound.sim.algorithm.problem import Problem
-from fedbound.sim.algorithm.secret import KEY_FILE, Secret, write_secret
+from fedbound.sim.algorithm.draws import Cohort
+from fedbound.sim.algorithm.state import State
+from fedbound.sim.algorithm.step import Simulator
 from fedbound.sim.config.file import config_text
 from fedbound.sim.config.run import Config
 from fedbound.sim.config.settings import recorded
 from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.stored_json import write_json
 from fedbound.sim.files.stored_parquet import write_parquet
-from fedbound.sim.measure.simulation import State, smallest_kept_share
+from fedbound.sim.problems.binding import smallest_kept_share
 from fedbound.sim.store import checkpoint, rewind, tensorboard
 from fedbound.sim.store.coverage import coverage, why_void
 from fedbound.sim.store.event_file import append_events, replace_events, wall_times
 from fedbound.sim.store.fingerprint import fingerprints
-from fedbound.sim.store.folder import RUN_FORMAT, StoredNames, Summary
+from fedbound.sim.store.folder import RUN_FORMAT, StoredNames, StoredQuantity, Summary
+from fedbound.sim.store.key_file import KEY_FILE, write_secret
 from fedbound.sim.store.resume import Earlier, environment
-from fedbound.sim.store.schema import ACCURACIES
-from fedbound.sim.store.tables import Columns, Rows, Tables
+from fedbound.sim.store.schema import ACCURACIES, Declared
+from fedbound.sim.store.tables import Columns, Tables, as_rows
 
 # What describes a run as it was, and so is wrong once it goes on.
 _DERIVED = "verdicts.json", "report.html", "final.parquet"
@@ -45,6 +47,7 @@ class Accounting(NamedTuple):
     accountant: str
     adjacency: str
     target_epsilon: float | None
+    not_private: str
 
 
 class Journal:
@@ -54,17 +57,19 @@ class Journal:
         self,
         folder: Path,
         config: Config,
-        problem: Problem,
+        run: Simulator,
+        extra: Declared,
         accounting: Accounting,
         earlier: Earlier | None,
-        secret: Secret | None,
     ):
+        problem, secret = run.problem, run.draws.secret
         self._folder, self._config, self._problem = folder, config, problem
         self._epsilons = accounting.epsilons
         self._times: dict[int, float] = {}  # of the rounds that are added but not stored
-        self._summary = _summary(config, problem, accounting, earlier, secret)
+        self._summary = _summary(config, run, extra, accounting, earlier)
+        self._declared = self._summary.declared
         self._saved = earlier.state.rounds_done if earlier else 0
-        rewind.require_kept(folder, config, self._saved)
+        rewind.require_kept(folder, config, self._declared, self._saved)
         self._account(earlier.summary.rounds_done if earlier else 0)
         self._remove(*_DERIVED)
         if secret is not None:  # before the config, without which the run starts anew
@@ -76,13 +81,14 @@ class Journal:
             self._remove(checkpoint.LATEST)
         self._events = replace_events(folder, self._kept_events())
         rewind.drop_later_parts(folder, self._saved)
-        self._tables = Tables(folder)
+        self._tables = Tables(folder, self._declared)
 
     @property
     def full(self) -> bool:
         return self._tables.full
 
-    def add(self, t: int, rows: Rows, wall_time: float) -> None:
+    def add(self, t: int, cohort: Cohort, measured: Columns, wall_time: float) -> None:
+        rows = as_rows(t, cohort, measured, self._declared)
         rows["rounds"]["epsilon"] = np.full(self._config.replicates, self._epsilons[t])
         self._tables.add(rows)
         self._times[t] = wall_time
@@ -93,7 +99,9 @@ class Journal:
             self._account(max(self._times) + 1)
             parts = self._tables.flush()
             self._remove("verdicts.json")
-            events = tensorboard.round_events(parts["rounds"], parts["clients"], self._times)
+            events = tensorboard.round_events(
+                parts["rounds"], parts["clients"], self._declared, self._times
+            )
             append_events(self._events, events)
             self._times = {}
 
@@ -134,7 +142,7 @@ class Journal:
         yield tensorboard.opening_events(self._config, self._problem, times[0])
         for path, parts in rewind.kept_parts(self._folder, self._saved):
             rounds = rewind.restate(path, parts["rounds"], self._config, self._epsilons)
-            yield tensorboard.round_events(rounds, parts["clients"], times)
+            yield tensorboard.round_events(rounds, parts["clients"], self._declared, times)
 
     def _remove(self, *names: str) -> None:
         for name in names:
@@ -143,11 +151,12 @@ class Journal:
 
 def _summary(
     config: Config,
-    problem: Problem,
+    run: Simulator,
+    extra: Declared,
     accounting: Accounting,
     earlier: Earlier | None,
-    secret: Secret | None,
 ) -> Summary:
+    problem, secret = run.problem, run.draws.secret
     summary = Summary(
         status="unfinished",
         **environment(problem),
@@ -160,6 +169,9 @@ def _summary(
         constants={k: v and _finite(v) for k, v in asdict(problem.constants()).items()},
         stochastic=problem.stochastic,
         notes=list(problem.notes),
+        algorithm=run.method.name,
+        quantities={name: StoredQuantity.of(quantity) for name, quantity in extra.items()},
+        not_private=accounting.not_private,
         delta=config.protocol.delta,
         accountant=accounting.accountant,
         adjacency=accounting.adjacency,

@@ -13,17 +13,19 @@ from torch import Tensor
 
 from fedbound.sim.algorithm.draws import Cohort
 from fedbound.sim.algorithm.engines import train_loop
-from fedbound.sim.algorithm.simulator import Simulator
+from fedbound.sim.algorithm.state import State
+from fedbound.sim.algorithm.step import Simulator
 from fedbound.sim.compute.blocks import Measured
-from fedbound.sim.compute.devices import full_precision, keep_freed_memory, threads
+from fedbound.sim.compute.devices import full_precision, threads
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.interrupts import uninterrupted
-from fedbound.sim.measure.quantities import scheduled_detail
-from fedbound.sim.measure.simulation import State, simulate
+from fedbound.sim.measure.meter import simulate
+from fedbound.sim.measure.quantity import scheduled_detail
 from fedbound.sim.store.journal import Accounting, Journal
 from fedbound.sim.store.resume import Earlier
-from fedbound.sim.store.tables import as_rows, download
+from fedbound.sim.store.schema import Declared
+from fedbound.sim.store.tables import download
 
 # Measurements stay on the device until there are this many rounds of them, or this much work.
 _ROUNDS_PER_BATCH = 32
@@ -41,30 +43,29 @@ class Progress(typing.Protocol):
 def record_run(
     config: Config,
     run: Simulator,
+    extra: Declared,
     folder: Path,
     accounting: Accounting,
     progress: Progress,
     earlier: Earlier | None = None,
 ) -> Tensor:
     """Simulate, streaming to `folder`, which the caller holds. Returns the final models [R, d]."""
-    problem, protocol = run.problem, run.protocol
+    problem, protocol = run.problem, config.protocol
     work = config.replicates * protocol.cohort_size * problem.gradient_cost
     per_batch = min(_ROUNDS_PER_BATCH, _WORK_PER_BATCH // (work * protocol.local_steps))
     pool = torch.get_num_threads() if work >= _WORK_FOR_THREADS else 1
-    if work >= _WORK_FOR_THREADS:
-        keep_freed_memory()
     autograd = problem.uses_autograd or run.engine is train_loop
     with _writing(folder):
-        journal = Journal(folder, config, problem, accounting, earlier, run.draws.secret)
-    start = earlier.state if earlier else State(0, run.start())
+        journal = Journal(folder, config, run, extra, accounting, earlier)
+    start = earlier.state if earlier else run.start()
     recorder, detail_at = _Recorder(config, run, folder, journal, start), scheduled_detail(config)
     measured: Measured = {}
     with full_precision(), threads(pool), torch.no_grad() if autograd else torch.inference_mode():
         try:
-            for t, cohort, measured, x in simulate(run, detail_at, start):
+            for t, cohort, measured, after in simulate(run, detail_at, start, extra):
                 if detail_at(t) or t + 1 == protocol.rounds:
-                    measured |= problem.accuracies(x)
-                recorder.add(_Pending(t, cohort, measured, time.time()), x, per_batch)
+                    measured |= problem.accuracies(after.x)
+                recorder.add(_Pending(t, cohort, measured, time.time()), after, per_batch)
                 progress.advance()
         except KeyboardInterrupt:
             recorder.flush(save=True)
@@ -96,7 +97,7 @@ def _final(config: Config, run: Simulator, last: Measured, x: Tensor) -> Measure
     if "next_loss" in last:
         loss = last["next_loss"]
     else:
-        in_full = scheduled_detail(config)(run.protocol.rounds - 1)
+        in_full = scheduled_detail(config)(run.method.rounds - 1)
         loss = problem.evaluate(x).loss if in_full else problem.loss(x)
     return (last or problem.accuracies(x)) | {"loss": loss}
 
@@ -125,8 +126,8 @@ class _Recorder:
     def state(self) -> State:
         return self._latest[1]
 
-    def add(self, round_: _Pending, x: Tensor, per_batch: int) -> None:
-        self._latest = (*self._latest[0], round_), State(round_.round + 1, x)
+    def add(self, round_: _Pending, after: State, per_batch: int) -> None:
+        self._latest = (*self._latest[0], round_), after
         now = time.monotonic()
         save, store = now - self._saved_at >= self._wait, now - self._stored_at >= _USUAL_WAIT
         if save or store or len(self._latest[0]) >= per_batch:
@@ -157,7 +158,7 @@ class _Recorder:
         pending, self._latest = self._latest[0], ((), self.state)
         fetched = download([round_.measured for round_ in pending]) if pending else []
         for (t, cohort, _, wall_time), measured in zip(pending, fetched, strict=True):
-            self._journal.add(t, as_rows(t, cohort, measured), wall_time)
+            self._journal.add(t, cohort, measured, wall_time)
             if not np.isfinite(measured["step_norm"]).all():
                 self._journal.diverge()
                 raise Diverged(

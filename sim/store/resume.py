@@ -11,18 +11,21 @@ import numpy as np
 import torch
 
 from fedbound.sim.algorithm.problem import Problem
-from fedbound.sim.algorithm.secret import KEY_FILE, Secret, read_secret
+from fedbound.sim.algorithm.secret import Secret
+from fedbound.sim.algorithm.state import State
 from fedbound.sim.compute.devices import full_precision
 from fedbound.sim.config.data import DIGITS
 from fedbound.sim.config.run import MODEL_KINDS, Config
 from fedbound.sim.config.settings import config_as_run, settings
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.stored_parquet import read_parquet
-from fedbound.sim.measure.quantities import Detail
-from fedbound.sim.measure.simulation import State, prepare, simulate
+from fedbound.sim.measure.meter import simulate
+from fedbound.sim.measure.quantity import Detail
+from fedbound.sim.problems.binding import prepare
 from fedbound.sim.store.checkpoint import read_checkpoint
 from fedbound.sim.store.fingerprint import fingerprints
 from fedbound.sim.store.folder import RUN_FORMAT, Summary, part_path, read_summary
+from fedbound.sim.store.key_file import KEY_FILE, read_secret
 
 _DRAWING = "fedbound", "torch", "numpy"  # the libraries on which a run's draws depend
 _SECRET_DRAWING = *_DRAWING, "randomgen"
@@ -72,13 +75,14 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
             f"the run in {folder} diverged in round {summary.rounds_done - 1}, and would again. "
             "Lower protocol.server_lr, local_lr or clip_norm, and run into a new folder."
         )
-    state = read_checkpoint(folder, problem, config.replicates)
+    start = prepare(config, problem).start()
+    state = read_checkpoint(folder, problem, start)
     planned = summary.rounds_done if summary.status == "complete" else stored.protocol.rounds
     finished = summary.status == "complete" and state.rounds_done == config.protocol.rounds
     # A run without fingerprints is from a release that wrote its summary only as it stopped.
     unknown = summary.fingerprints is None and summary.status != "complete"
     if unknown:
-        state = State(0, problem.start.expand(config.replicates, -1))
+        state = start
     elif not state.rounds_done <= summary.rounds_done <= stored.protocol.rounds:
         raise InputError(f"{folder}: summary.json does not match the other files. Restore it.")
     change = _changed_environment(summary, problem)
@@ -121,6 +125,7 @@ def _require_same_config(
     new, old = settings(config), settings(stored)
     free = set(summary.fingerprints or ()) & set(fingerprints(config, problem))
     if config.protocol.rounds > stored.protocol.rounds:
+        _require_open_ended(folder, stored)
         free.add("protocol.rounds")
     if str(problem.start.device) == summary.device:
         free.add("device")
@@ -146,11 +151,23 @@ def _require_same_config(
         )
 
 
+def _require_open_ended(folder: Path, stored: Config) -> None:
+    for name, schedule in stored.protocol.schedules.items():
+        if schedule.spans_the_run:
+            raise InputError(
+                f"protocol.{name}_schedule spans the {stored.protocol.rounds} rounds of the run in "
+                f"{folder}, and more rounds would change those. Run into a new folder; a schedule "
+                "with its own `over` can be extended."
+            )
+
+
 def _require_same_inputs(folder: Path, config: Config, summary: Summary, problem: Problem) -> None:
     names = settings(config)
     for key, digest in fingerprints(config, problem).items():
         if summary.fingerprints is not None and summary.fingerprints.get(key) != digest:
-            what = "rows" if key == "data.source" else "code or starting weights"
+            what = {"data.source": "rows", "model.kind": "code or starting weights"}.get(
+                key, "code"
+            )
             raise InputError(
                 f"{key} ({names[key]}) has changed: it gives other {what} than the run in "
                 f"{folder} had. Restore it, {_ANEW}."

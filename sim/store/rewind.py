@@ -10,9 +10,9 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import DRAFTS
 from fedbound.sim.files.stored_parquet import read_parquet, write_parquet
-from fedbound.sim.measure.quantities import TABLES, scheduled_detail
+from fedbound.sim.measure.quantity import TABLES, scheduled_detail
 from fedbound.sim.store.folder import RUN_FORMAT, part_paths
-from fedbound.sim.store.schema import ACCURACIES, column_names, require_whole
+from fedbound.sim.store.schema import ACCURACIES, Declared, columns_of, require_whole
 
 
 def kept_parts(folder: Path, rounds_done: int) -> Iterator[tuple[Path, dict[str, pa.Table]]]:
@@ -23,16 +23,16 @@ def kept_parts(folder: Path, rounds_done: int) -> Iterator[tuple[Path, dict[str,
             yield path, {n: read_parquet(p, RUN_FORMAT) for n, p in beside.items() if p.exists()}
 
 
-def require_kept(folder: Path, config: Config, rounds_done: int) -> None:
+def require_kept(folder: Path, config: Config, declared: Declared, rounds_done: int) -> None:
     """Raise InputError unless the tables hold every round before the checkpoint."""
     end, columns = 0, dict[str, list[str]]()
     for path, parts in kept_parts(folder, rounds_done):
-        end = require_whole(folder, config, parts, first=end)
+        end = require_whole(folder, config, declared, parts, first=end)
         for name, part in parts.items():
             file, has = f"{folder / name}.parquet/{path.name}", set(part.column_names)
             if not set(columns.setdefault(name, part.column_names)) <= has:
                 raise InputError(f"{file} lacks a column. Restore it.")
-            if unknown := has - set(column_names(name)):  # the parts to come would lack it
+            if unknown := has - set(columns_of(name, declared)):  # the parts to come would lack it
                 raise InputError(f"{file} has an unknown column {min(unknown)!r}. Restore it.")
             if (np.diff(part["round"].to_numpy()) < 0).any():
                 raise InputError(f"{file} was reordered. Restore it.")

@@ -1,4 +1,4 @@
-"""Whether stored tables hold every row that their config makes. A gap could hide a violation."""
+"""The tables' columns, and whether stored ones are whole. A gap could hide a violation."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,40 +8,30 @@ import pyarrow as pa
 
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
-from fedbound.sim.measure.quantities import QUANTITIES, TABLES, scheduled_detail
+from fedbound.sim.measure.quantity import TABLES, Quantity, scheduled_detail
 
 ACCURACIES = "test_accuracy", "validation_accuracy"
-# The first release did not store these. Readers may rely on every other column.
-_ADDED_SINCE = {
-    "validation_accuracy",
-    "clip_bias",
-    "mask_bias",
-    "blur_bias",
-    "drift_bias",
-    "noiseless_loss",
-    "noiseless_slope",
-}
-_COLUMN_TYPES = {
-    **dict.fromkeys(["replicate", "round", "client", "step"], pa.int64()),
-    "cohort_size": pa.int64(),
-    "discarded_count": pa.int64(),
-    "discarded": pa.bool_(),
-    "gate": pa.bool_(),
-}
+Declared = Mapping[str, Quantity]
+_TYPES = {"real": pa.float64(), "count": pa.int64(), "flag": pa.bool_()}
 
 
-def column_type(name: str) -> pa.DataType:
-    return _COLUMN_TYPES.get(name, pa.float64())
-
-
-def column_names(table: str) -> list[str]:
+def columns_of(table: str, declared: Declared) -> dict[str, pa.DataType]:
     """Every column that a new part of the table has."""
-    extras = ["epsilon", *ACCURACIES] if table == "rounds" else []
-    measured = [name for name, quantity in QUANTITIES.items() if quantity.table == table]
-    return ["replicate", "round", *TABLES[table], *extras, *measured]
+    results = ["epsilon", *ACCURACIES] if table == "rounds" else []
+    return (
+        dict.fromkeys(["replicate", "round", *TABLES[table]], pa.int64())
+        | dict.fromkeys(results, pa.float64())
+        | {
+            name: _TYPES[q.kind]
+            for name, q in declared.items()
+            if q.table == table and not q.vector
+        }
+    )
 
 
-def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], first: int) -> int:
+def require_whole(
+    folder: Path, config: Config, declared: Declared, tables: Mapping[str, pa.Table], first: int
+) -> int:
     """The tables hold consecutive rounds from `first`. Returns the round after them."""
 
     def damaged(name: str) -> InputError:
@@ -50,13 +40,14 @@ def require_whole(folder: Path, config: Config, tables: Mapping[str, pa.Table], 
             "Restore it."
         )
 
+    optional = {"validation_accuracy", *(n for n, q in declared.items() if not q.in_every_run)}
     for name, table in tables.items():
         keys = ["replicate", "round", *TABLES[name]]
-        known, names = set(column_names(name)), table.column_names
+        known, names = columns_of(name, declared), table.column_names
         if (
             len(set(names)) < len(names)
-            or not known - _ADDED_SINCE <= set(names)
-            or any(table[column].type != column_type(column) for column in known & set(names))
+            or not known.keys() - optional <= set(names)
+            or any(table[column].type != known[column] for column in known.keys() & set(names))
             or any(table[key].null_count for key in keys)
         ):
             raise damaged(name)

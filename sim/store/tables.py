@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from fedbound.sim.algorithm.draws import Cohort
 from fedbound.sim.compute.blocks import Measured
 from fedbound.sim.files.stored_parquet import write_parquet
-from fedbound.sim.measure.quantities import QUANTITIES, TABLES
+from fedbound.sim.measure.quantity import TABLES
 from fedbound.sim.store.folder import RUN_FORMAT, part_path
-from fedbound.sim.store.schema import column_names, column_type
+from fedbound.sim.store.schema import Declared, columns_of
 
 Columns = dict[str, NDArray[Any]]
 Rows = dict[str, Columns]  # of one round, by table
@@ -33,11 +33,11 @@ def download(rounds: Sequence[Measured]) -> list[Columns]:
     return [{name: next(parts).reshape(t.shape) for name, t in m.items()} for m in rounds]
 
 
-def as_rows(t: int, cohort: Cohort, measured: Columns) -> Rows:
+def as_rows(t: int, cohort: Cohort, measured: Columns, declared: Declared) -> Rows:
     """A round's rows of each table. Padding slots have none."""
     rows: Rows = {}
     for name, values in measured.items():
-        table = QUANTITIES[name].table if name in QUANTITIES else "rounds"
+        table = declared[name].table if name in declared else "rounds"
         axes = TABLES[table]
         if table not in rows:
             rows[table] = _keys(t, cohort, axes, steps=values.shape[-1])
@@ -60,8 +60,8 @@ def _keys(t: int, cohort: Cohort, axes: tuple[str, ...], steps: int) -> Columns:
 class Tables:
     """The tables as folders of Parquet parts, so that memory does not grow with the rounds."""
 
-    def __init__(self, folder: Path):
-        self._folder, self._rows = folder, 0
+    def __init__(self, folder: Path, declared: Declared):
+        self._folder, self._declared, self._rows = folder, declared, 0
         self._pending: dict[str, list[Columns]] = {table: [] for table in TABLES}
         for table in TABLES:
             (folder / f"{table}.parquet").mkdir(exist_ok=True)
@@ -88,10 +88,10 @@ class Tables:
         """Every part has every column, with NaN where a quantity was not measured."""
         pending, columns = self._pending[table], {}
         ends = [0, *accumulate(len(rows["round"]) for rows in pending)]
-        for name in column_names(table):
+        for name, kind in columns_of(table, self._declared).items():
             values = np.full(ends[-1], np.nan)
             for rows, (start, end) in zip(pending, pairwise(ends), strict=True):
                 if name in rows:
                     values[start:end] = rows[name]
-            columns[name] = pa.array(values.astype(column_type(name).to_pandas_dtype()))
+            columns[name] = pa.array(values.astype(kind.to_pandas_dtype()))
         return pa.table(columns)

@@ -11,34 +11,27 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from torch.utils.tensorboard.summary import hparams
 
 from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.config.assemble import name_of
+from fedbound.sim.config.options import SCHEDULED
 from fedbound.sim.config.run import Config, Model
+from fedbound.sim.store.schema import Declared
 
-_ROUND_SCALARS = {
-    "loss": "1_convergence/loss",
-    "grad_norm": "1_convergence/grad_norm",
+_RESULTS = {
     "test_accuracy": "1_convergence/test_accuracy",
     "validation_accuracy": "1_convergence/validation_accuracy",
     "epsilon": "2_privacy/epsilon",
-    "noise_norm": "2_privacy/noise_norm",
-    "cohort_size": "3_cohort/cohort_size",
-    "clip_fraction": "3_cohort/clip_fraction",
-    "discarded_count": "3_cohort/discarded_count",
-    "alpha_mean": "4_population/alpha_mean",
-    "alpha_spread": "4_population/alpha_spread",
-    "drift": "4_population/drift",
-    "bias_sq": "4_population/bias_sq",
-    "variance": "4_population/variance",
 }
-_HISTOGRAMS = ("update_norm", "clip_gap", "noise_error")
-_CLIENT_SCALARS = (*_HISTOGRAMS, "alpha", "beta", "max_grad_norm")
 _LARGEST = 1e38  # events hold finite float32 numbers
 _BUCKETS = 20
-_METRICS = "loss", "test_accuracy", "validation_accuracy", "epsilon"
+# All but the target are part of "algorithm".
+_NOT_NUMBERS = {"target_epsilon", "server_betas", "algorithm", "algorithm_options"} | {
+    f"{name}_schedule" for name in SCHEDULED
+}
 
 
 def opening_events(config: Config, problem: Problem, time: float) -> list[Event]:
     """add_hparams would open a second run. These put the same data in this one."""
-    metrics = {_ROUND_SCALARS[name]: 0.0 for name in _METRICS}
+    metrics = dict.fromkeys(["1_convergence/loss", *_RESULTS.values()], 0.0)
     summaries = hparams(_hyperparameters(config, problem), metrics)
     version = Event(wall_time=time, file_version="brain.Event:2")
     # A TensorBoard that has read the events before a resume drops them when it sees a start.
@@ -46,22 +39,27 @@ def opening_events(config: Config, problem: Problem, time: float) -> list[Event]
     return [version, start, *(Event(wall_time=time, summary=summary) for summary in summaries)]
 
 
-def round_events(rounds: pa.Table, clients: pa.Table, times: Mapping[int, float]) -> list[Event]:
+def round_events(
+    rounds: pa.Table, clients: pa.Table, declared: Declared, times: Mapping[int, float]
+) -> list[Event]:
     """One event for each round of a part: one for each value would take longer than a round."""
     steps = np.unique(rounds["round"].to_numpy()).tolist()
     events = {t: Event(step=t, wall_time=times[t]) for t in steps}
     add = {t: event.summary.value.add for t, event in events.items()}
-    for name, tag in _ROUND_SCALARS.items():
+    charted = [quantity for quantity in declared.values() if quantity.chart]
+    tags = {q.name: f"{q.chart}/{q.name}" for q in charted if q.table == "rounds"}
+    for name, tag in (tags | _RESULTS).items():
         if name in rounds.column_names:
             for t, mean in _ByRound.of(rounds["round"].to_numpy(), rounds[name].to_numpy()).means():
                 add[t](tag=tag, simple_value=mean)
-    for name in _CLIENT_SCALARS:
+    for quantity in (q for q in charted if q.table == "clients"):
+        name = quantity.name
         values = clients[name].to_numpy()
         shown = np.abs(values) < _LARGEST
         grouped = _ByRound.of(clients["round"].to_numpy()[shown], values[shown])
         for t, mean in grouped.means():
-            add[t](tag=f"3_cohort/mean_{name}", simple_value=mean)
-        if name in _HISTOGRAMS:
+            add[t](tag=f"{quantity.chart}/mean_{name}", simple_value=mean)
+        if quantity.histogram:
             for t, histogram in grouped.histograms():
                 add[t](tag=f"clients/{name}", histo=histogram)
     return list(events.values())
@@ -111,7 +109,8 @@ def _hyperparameters(config: Config, problem: Problem) -> dict[str, Any]:
     """The same keys for every run, since TensorBoard drops columns that some runs lack."""
     model = Path((config.model or Model()).kind).name
     return {
-        **{key: value or 0 for key, value in config.protocol if key != "target_epsilon"},
+        **{key: value or 0 for key, value in config.protocol if key not in _NOT_NUMBERS},
+        "algorithm": name_of(config.protocol) or "none",
         "problem": config.objective.shape if config.objective else model,
         "partition": config.data.partition if config.data else "none",
         "alpha": config.data.alpha if config.data else 0,

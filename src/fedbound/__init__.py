@@ -15,18 +15,24 @@ from fedbound.checks.judging.claim import Claim, at_most, claim, equal
 from fedbound.checks.judging.results import Result, Verdicts
 from fedbound.checks.papers import blur_lus
 from fedbound.checks.privacy.audit.result import Audit
+from fedbound.sim.algorithm.rules import Algorithm, ClientRule, Release, ServerRule
 from fedbound.sim.errors import InputError
+from fedbound.sim.measure.quantity import quantity
 
 # The built-in claims by id, in the order of the proof.
 LEDGER = MappingProxyType({declared.id: declared for declared in blur_lus.LEDGER})
 
 __all__ = [
     "LEDGER",
+    "Algorithm",
     "Audit",
     "Claim",
+    "ClientRule",
     "InputError",
     "Privacy",
+    "Release",
     "Result",
+    "ServerRule",
     "Trained",
     "Verdicts",
     "assert_claim",
@@ -36,6 +42,7 @@ __all__ = [
     "claim",
     "equal",
     "privacy",
+    "quantity",
     "replay",
     "report",
     "run",

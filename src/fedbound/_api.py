@@ -12,6 +12,7 @@ from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.results import Result, Verdicts, write_verdicts
 from fedbound.checks.selection import load_claims, select
 from fedbound.sim.config.file import parse_config, read_config
+from fedbound.sim.config.given import in_memory
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.lock import require_unused
@@ -38,6 +39,9 @@ def run(
         origin, parsed = str(config), read_config(Path(config))
     if not (resume and (Path(out) / "summary.json").exists()):
         require_unused(Path(out))
+    declared_in = parsed.counterexample and parsed.counterexample.claims_file
+    if declared_in and in_memory(parsed.protocol.algorithm or "") and origin != "config":
+        load_claims(Path(origin).parent / declared_in)  # which makes its algorithm known
 
     from fedbound._jobs import simulate
     from fedbound.sim.problems.build import build_problem

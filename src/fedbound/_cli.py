@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 
 from fedbound import _api, _privacy, _sweep
+from fedbound.sim.compute.allocator import keep_freed_memory
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.interrupts import on_stop
 
@@ -122,6 +123,7 @@ def run(
     ] = False,
 ) -> None:
     """Simulate a config, and write a run folder."""
+    keep_freed_memory()
     again = shlex.join(["fedbound", "run", str(config), "--out", str(out), "--resume"])
     with _bad_input_exits(f"To continue: {again}"):
         _api.run(config, out, progress=True, resume=resume)
@@ -246,6 +248,10 @@ def audit(
             show_default="the simulator's",
         ),
     ] = None,
+    algorithm: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:NAME", help="Your algorithm, or a config with its options."),
+    ] = None,
     delta: Delta = 1e-5,
     trials: Annotated[
         int | None,
@@ -262,6 +268,7 @@ def audit(
             noise_multiplier=noise_multiplier,
             delta=delta,
             trials=trials,
+            algorithm=algorithm,
             seed=seed,
         )
     if json:

@@ -21,9 +21,16 @@ from fedbound.checks.privacy.plan import Plan
 from fedbound.checks.run_check import check_run
 from fedbound.checks.search.climb import PROFILES
 from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.config.assemble import own_algorithm
 from fedbound.sim.config.file import read_config
 from fedbound.sim.config.run import Config
 from fedbound.sim.files.lock import locked, require_unused
+from fedbound.sim.measure.own import (
+    extra_quantities,
+    load_quantities,
+    require_measurable,
+    with_code_loaded,
+)
 from fedbound.sim.problems.build import build_problem
 from fedbound.sim.store.coverage import delta_warning
 from fedbound.sim.store.event_file import overlay_file
@@ -44,6 +51,7 @@ def simulate(
 
     Returns the final models. Raises FolderBusy, Diverged or another InputError.
     """
+    config = with_code_loaded(config)
     with ExitStack() as held:
         earlier, started = None, resume and (folder / "summary.json").exists()
         if started:
@@ -54,6 +62,8 @@ def simulate(
                     overlay.write_overlay(folder)
                 return earlier.state.x
         plan = Plan(earlier.config, problem, earlier.secret) if earlier else Plan(config, problem)
+        extra = extra_quantities(plan.run, load_quantities(config.quantities))
+        require_measurable(plan.run, extra)
         if not started:  # only now, so that bad input leaves no folder
             held.enter_context(locked(folder))
             require_unused(folder)
@@ -62,21 +72,28 @@ def simulate(
             resuming = [f"Resuming after {done:,} of {rounds:,} rounds."] if done else []
             protocol = plan.config.protocol
             weak = delta_warning(protocol.delta, problem.clients) if protocol.sigma else ()
-            for line in *problem.notes, *_cost_notice(config, problem), *weak, *resuming:
+            void = [f"Not private: {plan.not_private}."] if plan.not_private else []
+            for line in *problem.notes, *_cost_notice(config, problem), *void, *weak, *resuming:
                 print(line, file=sys.stderr)
         accounting = Accounting(
             epsilons=plan.guarantee.epsilons.tolist(),
             accountant=plan.guarantee.accountant,
             adjacency=plan.guarantee.adjacency,
             target_epsilon=earlier.target_epsilon if earlier else plan.target_epsilon,
+            not_private=plan.not_private,
         )
         with bar("Simulating rounds", rounds, progress, done) as shown:
-            final = record_run(plan.config, plan.run, folder, accounting, shown, earlier)
+            final = record_run(plan.config, plan.run, extra, folder, accounting, shown, earlier)
         overlay.write_overlay(folder)
         return final
 
 
 def _cost_notice(config: Config, problem: Problem) -> Iterator[str]:
+    if (own := own_algorithm(config.protocol)) and own.looped:
+        yield (
+            "Your algorithm's rules run one client at a time, since torch.vmap cannot run them. "
+            "For speed, use torch.where in place of `if`, and no NumPy."
+        )
     passes = (1 + problem.stochastic) * problem.clients / config.protocol.cohort_size
     work = problem.clients * problem.gradient_cost * config.protocol.local_steps
     if config.measure_every and passes > config.measure_every and work > _NOTICEABLE_WORK:

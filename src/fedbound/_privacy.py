@@ -1,13 +1,16 @@
 """The privacy commands as functions. Neither imports torch, unless the simulator is audited."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
 from fedbound._api import require_seed
+from fedbound.checks.judging.subject import AnyAlgorithm, subject_of
 from fedbound.checks.privacy.audit.result import Audit
-from fedbound.sim.config.file import parse_section
-from fedbound.sim.config.run import Protocol
+from fedbound.sim.config.file import parse_section, read_config
+from fedbound.sim.config.options import Options
+from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.user_code import load_callable
 
@@ -51,9 +54,16 @@ def privacy(
         raise InputError(f"clients is {clients} but should be from 1 to {_MOST_CLIENTS:,}.")
     protocol.require_clients(clients)
 
-    from fedbound.checks.privacy.accounted import accounted
+    from fedbound.checks.privacy.target import meeting_target
+    from fedbound.theory.privacy.accounting import Mechanism
 
-    mechanism = accounted(protocol, int(clients))
+    mechanism = Mechanism(
+        sampling=protocol.sampling,
+        clients=int(clients),
+        cohort_size=protocol.cohort_size,
+        noise_multiplier=protocol.noise_multiplier or 0.0,
+    )
+    mechanism = meeting_target(mechanism, protocol)
     spent = mechanism.epsilon(protocol.rounds, protocol.delta)
     return Privacy(
         epsilon=spent.epsilon,
@@ -72,6 +82,7 @@ def audit(
     delta: float = 1e-5,
     trials: int | None = None,
     seed: int = 0,
+    algorithm: AnyAlgorithm | None = None,
 ) -> Audit:
     """Attack one release that claims to clip to `clip_norm` and to add this much noise to the sum.
 
@@ -80,6 +91,9 @@ def audit(
     own, whose draws `seed` fixes. `trials` is for each of the two inputs: by default 1,500,000 of
     the simulator, and 40,000 of a function. The probes of the noise's shape, of state kept
     between calls and of non-finite updates each get a further share of that number.
+
+    `algorithm` has the simulator run another algorithm: an `Algorithm`, "file.py:name", a dict of
+    options of [protocol], or the path of a config that has them.
     """
     protocol = _protocol(clip_norm=clip_norm, noise_multiplier=noise_multiplier, delta=delta)
     if not protocol.sigma:
@@ -90,6 +104,15 @@ def audit(
 
     from fedbound.checks.privacy.audit.release import audit_release
 
+    if algorithm is not None:
+        if mechanism is not None:
+            raise InputError("an algorithm runs on the simulator. Give it or mechanism, not both.")
+
+        from fedbound.checks.privacy.audit.algorithm import Audited
+
+        own = Audited(_options(algorithm), protocol, seed)
+        claim = own.noise_multiplier, protocol.delta, int(trials or own.usual_trials)
+        return audit_release(own.targets, *claim, own.families, "add or remove one client")
     if mechanism is None:
         from fedbound.checks.privacy.audit.simulated import own_families, own_targets
 
@@ -102,6 +125,12 @@ def audit(
         targets, usual = [foreign_target(aggregate, protocol.clip_norm)], 40_000
         further = foreign_families(targets[0])
     return audit_release(targets, protocol.sigma, protocol.delta, int(trials or usual), further)
+
+
+def _options(algorithm: AnyAlgorithm) -> Options:
+    if isinstance(algorithm, str | Path) and Path(algorithm).suffix.lower() == ".toml":
+        algorithm = read_config(Path(algorithm)).protocol.options()
+    return subject_of(algorithm).options
 
 
 def _protocol(**keys: Any) -> Protocol:

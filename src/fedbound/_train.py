@@ -13,7 +13,8 @@ from fedbound._api import AnyPath
 from fedbound._privacy import Privacy
 from fedbound.sim.config.data import Data
 from fedbound.sim.config.file import parse_config
-from fedbound.sim.config.run import Config, Model, Protocol
+from fedbound.sim.config.protocol import Protocol
+from fedbound.sim.config.run import Config, Model
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.lock import require_unused
 

@@ -15,7 +15,7 @@ from fedbound.checks.falsify import falsify
 from fedbound.checks.search.climb import Budget
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.config.file import parse_config
-from fedbound.sim.measure.quantities import Detail
+from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.store.folder import read_run
 
 from builders import EVERYTHING, ROOT, digits, records, separable

@@ -98,8 +98,8 @@ def test_clients_rows_give_the_same_means_in_batches(tmp_path, monkeypatch):
     run = read_run(fedbound.run(digits(model={"kind": "mlp"}, rounds=3, replicates=2), tmp_path))
     overlay.write_overlay(run.path)
     found, s = charts(run.path), predictions.proven_setting(run)
-    errors = predictions.noise_errors(run, s).groupby("round").mean()
-    gaps = predictions.clip_gaps(run, s).groupby("round").mean()
+    errors = predictions.noise_errors(run.rounds, run.clients, s).groupby("round").mean()
+    gaps = predictions.clip_gaps(run.clients, s).groupby("round").mean()
     assert found["noise_error"]["eq14"] == pytest.approx(errors["predicted"].to_dict())
     assert found["noise_error"]["observed"] == pytest.approx(errors["observed"].to_dict())
     assert found["clip_gap"]["bound"] == pytest.approx(gaps["predicted"].to_dict())
@@ -116,6 +116,6 @@ def test_a_run_of_format_1_gets_an_overlay_and_an_unmeasured_one_none(tmp_path):
 
 
 def test_the_overlay_and_the_diagnosis_import_no_plotting_library():
-    code = "import sys, fedbound.analysis.overlay, fedbound.analysis.diagnosis; print(*sys.modules)"
+    code = "import sys, fedbound._jobs, fedbound.analysis.diagnosis.diagnose; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"matplotlib", "seaborn"} & set(modules)

@@ -57,6 +57,7 @@ class Mechanism:
     clients: int
     cohort_size: int
     noise_multiplier: float
+    credit_for_sampling: bool = True
 
     @property
     def adjacency(self) -> str:
@@ -64,7 +65,7 @@ class Mechanism:
 
     @property
     def rate(self) -> float:
-        return self.cohort_size / self.clients
+        return self.cohort_size / self.clients if self.credit_for_sampling else 1
 
     def epsilon(self, rounds: int, delta: float) -> Spent:
         """The least of the valid bounds on ε after `rounds` rounds."""
@@ -72,7 +73,8 @@ class Mechanism:
             return Spent(inf, "none (not private)")
         unsampled = self._unsampled(rounds, delta)
         if self.rate == 1:
-            return Spent(unsampled, "exact Gaussian")
+            everyone = self.cohort_size == self.clients
+            return Spent(unsampled, f"{'exact' if everyone else 'unsampled'} Gaussian")
         share, pld = self._fft_share(rounds, delta), 0.0
         if share > 0:
             losses = privacy_loss.composed(self._one_round(rounds), rounds, _spare(rounds, delta))

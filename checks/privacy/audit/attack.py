@@ -113,7 +113,7 @@ class Attack:
         return float((gap / np.maximum(spread, 1e-6 * gap)).max())
 
     def _learn(self, without: Array, with_user: Array) -> None:
-        self._centre = without.mean(0)
+        self._centre, planted = without.mean(0), self._neighbours.direction
         gap = with_user.mean(0) - self._centre
         if len(gap) <= _CORRELATED:
             self._whiten = whitening(without)
@@ -121,7 +121,7 @@ class Attack:
         else:
             self._whiten = 1 / _spreads(without.var(0))
             learned = gap * self._whiten**2
-        self._axes = np.column_stack([self._neighbours.direction, learned])
+        self._axes = np.column_stack([np.pad(planted, (0, len(gap) - len(planted))), learned])
 
     def _statistics(self, outputs: Array) -> Array:
         """[trials, statistic]."""

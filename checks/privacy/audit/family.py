@@ -123,7 +123,9 @@ class Auditor:
     def _on(self, target: Target, family: Family, trials: int) -> list[Candidate]:
         def survey(probe: Probe) -> Array:
             with self._noting(probe):
-                return draw(target.sampler(probe), 4 * _few(trials, probe))
+                return draw(target.sampler(probe), 4 * _few(trials, probe))[
+                    :, : len(probe.direction)
+                ]
 
         return [Candidate(target, probe) for probe in family.probes(self._group, survey)]
 

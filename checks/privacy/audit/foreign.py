@@ -15,7 +15,7 @@ from fedbound.checks.privacy.audit.attack import Refusal, Sampler
 from fedbound.checks.privacy.audit.family import Family, Target
 from fedbound.checks.privacy.audit.probes import Probe, Shapes
 from fedbound.checks.privacy.audit.support import SupportAttack
-from fedbound.sim.files.user_code import failure
+from fedbound.sim.errors import failure
 
 Aggregate = Callable[[list[list[Array]], list[int]], Sequence[Any]]
 

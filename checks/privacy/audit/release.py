@@ -32,6 +32,7 @@ def audit_release(
     delta: float,
     trials: int,
     further: Sequence[Family] = (),
+    adjacency: str = "replace one client's update by zeros",
 ) -> Audit:
     """Attack `targets` with the best plain probe, on `trials` outputs with the user and without.
 
@@ -80,7 +81,7 @@ def audit_release(
         noise_multiplier=noise_multiplier,
         delta=delta,
         confidence=1 - LEVEL,
-        adjacency="replace one client's update by zeros",
+        adjacency=adjacency,
         accountant=claim.accountant,
         trials=trials,
         probe=worst.candidate.description,

@@ -12,9 +12,10 @@ from fedbound.checks.judging.claim import Claim, Verdict
 from fedbound.checks.judging.evidence import setting_of
 from fedbound.checks.judging.results import AUDITED_DELTA, AuditPoint, Result
 from fedbound.checks.judging.statistics import REFUTATION_LEVEL
-from fedbound.checks.privacy.accounted import accounted
+from fedbound.checks.privacy.accounted import account
 from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Rates
 from fedbound.checks.privacy.audit.simulated import sending, simulated_sampler
+from fedbound.sim.config.assemble import method_of, name_of
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.accounting import Mechanism
@@ -107,7 +108,11 @@ def _instances(claim: Claim, seed: int) -> Iterator[Config]:
 
 def _unmet(claim: Claim, config: Config) -> str | None:
     assert config.objective is not None
-    return claim.unmet(setting_of(config, config.clients, config.objective.size[1], 1, {}))
+    return claim.unmet(
+        setting_of(
+            config, config.clients, config.objective.size[1], 1, {}, name_of(config.protocol)
+        )
+    )
 
 
 def _attack(claim: Claim, config: Config, trials: int) -> _Attacked:
@@ -129,7 +134,9 @@ def _attack(claim: Claim, config: Config, trials: int) -> _Attacked:
         simulated_sampler(config, streams[1], **divisor),
         np.tile(weights[-1], config.protocol.rounds),
     )
-    mechanism = replace(accounted(config.protocol, config.clients), sampling=reading.accounted_as)
+    mechanism = replace(
+        account(method_of(config.protocol), config.clients), sampling=reading.accounted_as
+    )
     rates = Attack(neighbours, trials // 8).rates(trials, REFUTATION_LEVEL)
     return _Attacked(config, mechanism, rates)
 

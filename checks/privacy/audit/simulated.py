@@ -1,11 +1,15 @@
 """The simulator as a source of outputs: whole rounds, through the code that `run` uses."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fedbound.checks.judging.evidence import Array
 from fedbound.checks.privacy.audit import probes
@@ -13,12 +17,14 @@ from fedbound.checks.privacy.audit.attack import Sampler
 from fedbound.checks.privacy.audit.family import Family, Target
 from fedbound.checks.privacy.audit.probes import Probe
 from fedbound.checks.privacy.audit.support import SupportAttack
-from fedbound.sim.algorithm.draws import Cohort, RandomDraws
-from fedbound.sim.algorithm.problem import Indices
+from fedbound.sim.algorithm.draws import Cohort, Draws, RandomDraws
+from fedbound.sim.algorithm.rules import Now, Own, ServerRule
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute.devices import threads
-from fedbound.sim.config.run import Config, Objective, Protocol
-from fedbound.sim.measure.simulation import bind
+from fedbound.sim.config.assemble import method_of
+from fedbound.sim.config.protocol import Protocol
+from fedbound.sim.config.run import Config, Objective
+from fedbound.sim.problems.binding import bind
 from fedbound.sim.problems.build import build_problem
 
 _START = 64.0
@@ -57,49 +63,70 @@ def sending(
     return Config(objective=objective, protocol=rules, device="cpu")
 
 
+class _Staged(RandomDraws):
+    """Draws whose cohorts an audit has arranged."""
+
+    arrange: Callable[[int, Cohort], Cohort]
+
+    def cohort(self, t: int) -> Cohort:
+        return self.arrange(t, super().cohort(t))
+
+
+@dataclass(frozen=True)
+class _RealisedDivisor(ServerRule):
+    """It reads the cohort's size from the draws, which no true server rule can."""
+
+    draws: Draws
+
+    def direction(self, a: Tensor, own: Own, now: Now) -> Tensor:
+        members = torch.tensor(self.draws.cohort(now.round).present).sum(1, keepdim=True)
+        return a * (now.cohort_size / members.clamp(min=1))
+
+
 def simulated_sampler(
     config: Config,
     stream: np.random.SeedSequence,
     *,
     last_is_absent: bool = False,
     realised_divisor: bool = False,
-    turns: Indices | None = None,
+    members: NDArray[np.bool_] | None = None,
     secret: bool = False,
 ) -> Sampler:
-    """An output is the steps of all the run's rounds, which is what its models give away.
+    """An output is all that the run gives away: each round's step, and then the server's states.
 
-    `realised_divisor` rescales each step as if the sum were divided by the cohort's size.
-    `turns` takes the place of sampling: it gives the one round in which each client takes part.
-    `secret` draws by the generator of private runs, under keys that `stream` fixes.
+    `realised_divisor` divides each sum by the cohort's size. `members` [round, client] takes the
+    place of sampling. `secret` draws as a private run does, under keys that `stream` fixes.
     """
     config = config.model_copy(update={"engine": "batched"})
-    problem, protocol = build_problem(config, device=torch.device("cpu")), config.protocol
-    seeds = count(int(stream.generate_state(1, np.uint64)[0]))
+    problem, method = build_problem(config, device=torch.device("cpu")), method_of(config.protocol)
+    seeds, protocol = count(int(stream.generate_state(1, np.uint64)[0])), config.protocol
+
+    def arrange(t: int, drawn: Cohort) -> Cohort:
+        if members is not None:
+            clients = np.tile(np.flatnonzero(members[t]), (len(drawn.clients), 1))
+            return Cohort(clients, np.ones(clients.shape, bool), None)
+        # Without the last, this is Poisson sampling at the same rate from a smaller population.
+        return drawn._replace(
+            present=drawn.present & (drawn.clients < problem.clients - last_is_absent)
+        )
 
     @threads(1)
     @torch.inference_mode()
     def sample(trials: int) -> Array:
         seed = next(seeds)
-        key = Secret(seed.to_bytes(16)) if secret else None
-        run = bind(config, problem, RandomDraws(problem, protocol, seed, trials, key))
-        x, steps = run.start(), []
-        for t in range(protocol.rounds):
-            cohort = run.draws.cohort(t)
-            if last_is_absent:  # Poisson sampling at the same rate, from a smaller population
-                stays = cohort.clients < problem.clients - 1
-                cohort = cohort._replace(present=cohort.present & stays)
-            if turns is not None:
-                clients = np.tile(np.flatnonzero(turns == t), (trials, 1))
-                cohort = Cohort(clients, np.ones(clients.shape, bool), None)
-            round_ = run.round(t, x, cohort)
-            step = round_.next_x - x
-            if realised_divisor:
-                step *= protocol.cohort_size / torch.tensor(cohort.present).sum(1, True).clamp(
-                    min=1
-                )
-            x = x + step
-            steps.append(step)
-        return torch.cat(steps, 1).double().numpy() / (protocol.server_lr * protocol.clip_norm)
+        draws = _Staged(
+            problem, method, seed, trials, Secret(seed.to_bytes(16)) if secret else None
+        )
+        draws.arrange, run = arrange, bind(config, draws)
+        if realised_divisor:
+            rules = _RealisedDivisor(draws), *method.server_rules
+            run = replace(run, method=replace(method, server_rules=rules))
+        steps, states = [], []
+        for round_ in run.rounds():
+            steps.append((round_.after.x - round_.now.x).double())
+            states += [value.reshape(trials, -1).double() for value in round_.after.server.values()]
+        scale = protocol.server_lr * protocol.clip_norm
+        return torch.cat([torch.cat(steps, 1) / scale, *states], 1).numpy()
 
     return sample
 
@@ -137,6 +164,7 @@ def _targets(
     def sampler(rules: dict[str, Any], probe: Probe) -> Sampler:
         cohorts = [updates for updates, _ in probe.calls]
         turns = np.repeat(np.arange(len(cohorts)), [len(updates) for updates in cohorts])
+        members = turns == np.arange(len(cohorts))[:, None]
         rules = rules | {
             "rounds": len(cohorts),
             "cohort_size": len(probe.updates),
@@ -144,12 +172,12 @@ def _targets(
             "blur": rules.get("blur", 0) / clip_norm,
         }
         secret = rules.pop("secret", False)
-        config = _sending_anything(np.concatenate(cohorts), probe.sizes, clip_norm, rules)
+        config = sending_anything(np.concatenate(cohorts), probe.sizes, clip_norm, rules)
         with np.errstate(over="ignore"):  # to infinity, in float32
             return simulated_sampler(
                 config,
                 streams.spawn(1)[0],
-                turns=turns if len(cohorts) > 1 else None,
+                members=members if len(cohorts) > 1 else None,
                 secret=secret,
             )
 
@@ -158,7 +186,7 @@ def _targets(
     ]
 
 
-def _sending_anything(
+def sending_anything(
     updates: Array, tensor_sizes: list[int], clip_norm: float, rules: dict[str, Any]
 ) -> Config:
     """As `sending`, but over several local steps, and with numbers that no config may hold."""

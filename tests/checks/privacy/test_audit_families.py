@@ -13,11 +13,13 @@ from fedbound.checks.privacy.audit.release import LEVEL, gaussian
 from fedbound.checks.privacy.audit.simulated import own_families
 from fedbound.checks.privacy.audit.support import SupportAttack
 from fedbound.sim.algorithm import mechanism
-from fedbound.sim.algorithm.simulator import Simulator
+from fedbound.sim.algorithm.clients import contribute
+from fedbound.sim.algorithm.mechanism import Sums
+from fedbound.sim.compute import norms
 from fedbound.theory.privacy.tradeoff import EPSILONS, TradeOff
 
 from aggregators import MAIN, RELATED, Correct, having
-from mutants import CLIP, FAULTS, SCALE, Fault, planted
+from mutants import BOUND, FAULTS, SCALE, Fault, planted
 
 CLAIMED = TradeOff(gaussian(1).deltas(1, EPSILONS))
 CLAIM = {"clip_norm": 1, "noise_multiplier": 1}
@@ -128,16 +130,18 @@ def test_outputs_that_stay_non_finite_are_noted():
 
 
 def clipping_to(factor):
-    return Fault(Simulator.updates, CLIP, f"{CLIP[:-1]} * ({factor}))", "")
+    return Fault(
+        contribute, BOUND, f"{BOUND[:-1]}._replace(clip_norm=now.clip_norm * ({factor})))", ""
+    )
 
 
 @pytest.mark.parametrize(
     ("fault", "probe"),
     [
-        (clipping_to("1 + self.protocol.scores_by_gradient"), "LUS by utility"),
-        (clipping_to("1 + (mask is not None and trained.last_gradient is None)"), "by magnitude"),
-        (clipping_to("self.protocol.local_steps"), "three local steps"),
-        (Fault(Simulator.round, SCALE, f"{SCALE} / (1 + bool(protocol.blur))", ""), "BLUR)"),
+        (clipping_to("1 + method.last_gradient"), "LUS by utility"),
+        (clipping_to("1 + (hasattr(own, '_mask') and not method.last_gradient)"), "by magnitude"),
+        (clipping_to("method.local_steps"), "three local steps"),
+        (Fault(Sums.__init__, SCALE, f"{SCALE} / (1 + bool(method.blur.lam))", ""), "BLUR)"),
     ],
 )
 def test_a_fault_that_needs_one_of_the_simulators_options_is_flagged(fault, probe):
@@ -147,14 +151,20 @@ def test_a_fault_that_needs_one_of_the_simulators_options_is_flagged(fault, prob
     assert probe in found.probe
 
 
+NAN_PAST_THE_CLIP = [
+    Fault(norms.discard_non_finite, "not discarded.any()", "True", ""),
+    Fault(mechanism.bound, "before.isfinite().all()", "True", ""),
+]
+
+
 @pytest.mark.parametrize(
-    ("fault", "kind"),
+    ("faults", "kind"),
     [
-        (Fault(mechanism.discard_non_finite, "not discarded.any()", "True", ""), probes.non_finite),
-        (FAULTS["the same noise in every round"], probes.consecutive),
+        (NAN_PAST_THE_CLIP, probes.non_finite),
+        ([FAULTS["the same noise in every round"]], probes.consecutive),
     ],
 )
-def test_the_simulator_gets_non_finite_updates_and_consecutive_rounds(fault, kind):
+def test_the_simulator_gets_non_finite_updates_and_consecutive_rounds(faults, kind):
     families = [family for family in own_families(3, 1, 0) if family.probes is kind]
-    with planted(fault):
+    with planted(*faults):
         assert min(Auditor(1, CLAIMED).further(f, 1000, LEVEL / 50).lead for f in families) > 0

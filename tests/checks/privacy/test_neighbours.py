@@ -1,7 +1,6 @@
 """From the file to the sum: one user moves it by no more than the accountant allows."""
 
 import os
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ from fedbound.sim.algorithm import mechanism
 from fedbound.sim.algorithm.draws import Draws, RandomDraws
 from fedbound.sim.data import dealing, federation, images
 from fedbound.sim.data.tables import features
-from fedbound.sim.measure import simulation
 from fedbound.sim.models import batches
 from fedbound.sim.models.network import Network
+from fedbound.sim.problems import binding
 
 from mutants import Fault, planted
 from neighbours import TABLES, Tokens, case, excess
@@ -74,7 +73,7 @@ FAULTS = {
     "dropout by block": (
         lambda c: c.model == "dropout",
         edit(Draws.for_problem, "if keys is None", "if True"),
-        edit(simulation.bind, "1 if problem.one_at_a_time else ", ""),
+        edit(binding.bind, "1 if problem.one_at_a_time else ", ""),
     ),
     "padding to the largest client": (
         lambda c: c.model == "tokens" and not c.settings["batch_size"],
@@ -98,18 +97,21 @@ FAULTS = {
         setting(),
         edit(federation._numbers, "features[rows]", "features[rows] - features.mean(0)"),
     ),
-    "a clip 1% too long": (setting(), edit(mechanism.clip, "/ clip_norm", "/ clip_norm / 1.01")),
+    "a clip 1% too long": (
+        setting(),
+        edit(mechanism.bound, "(before / limit", "(before / 1.01 / limit"),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_fails_it(name, tmp_path):
     worth_trying, *edits = FAULTS[name]
-    with ExitStack() as faulty:
-        for fault in edits:
-            faulty.enter_context(planted(fault))
-        with pytest.raises(AssertionError, match=r"moved by|not one client|model's shape"):
-            [hold(one, tmp_path) for one in map(case, range(1000)) if worth_trying(one)]
+    with (
+        planted(*edits),
+        pytest.raises(AssertionError, match=r"moved by|not one client|model's shape"),
+    ):
+        [hold(one, tmp_path) for one in map(case, range(1000)) if worth_trying(one)]
 
 
 def full_sum(arrays, model="logistic", **settings):

@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedbound.sim.algorithm import simulator
+from fedbound.sim.algorithm import step
 from fedbound.sim.algorithm.engines import train_batched
 from fedbound.sim.compute.blocks import Block, blocks
 from fedbound.sim.compute.devices import threads
 from fedbound.sim.compute.threads import side_by_side
 from fedbound.sim.config.file import parse_config
 from fedbound.sim.data.federation import load_federation
-from fedbound.sim.measure.quantities import Detail
-from fedbound.sim.measure.simulation import simulate
+from fedbound.sim.measure.meter import simulate
+from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.models import architectures, low_rank
 from fedbound.sim.models.convolutional import Convolutional
 from fedbound.sim.models.low_rank import LowRankDense
@@ -81,7 +81,7 @@ def classifiers(draw):
 
 def assert_same_runs(ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
-        own, other = ({"x": record.next_x, **record.measured} for record in (a, b))
+        own, other = ({"x": record.after.x, **record.measured} for record in (a, b))
         close = {"rtol": 1e-9, "atol": 1e-12, "check_device": False}
         # A product of two gradients can cancel, and is rounded to the size of its factors.
         for name in [name for name in other if name.endswith(("_alignment", "_bias", "_sq"))]:
@@ -148,7 +148,7 @@ def test_the_cnn_trains_the_same_by_hand(keys, batch_size, shape):
 @pytest.mark.parametrize("model", [{"kind": "mlp", "hidden": [200]}, {"kind": "cnn"}])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_blocks_side_by_side_give_the_same_bits_as_one_thread(model, mode, monkeypatch):
-    monkeypatch.setattr(simulator, "_SMALL_ROUND", 0)
+    monkeypatch.setattr(step, "_SMALL_ROUND", 0)
     keys = {"blur": 2, "sparsity": 0.5, "replicates": 2, "dtype": "float32"}
     run = prepared(digits(model=model, block_megabytes=0.01, noise_at="clients", **keys))
     runs, names = [], set()
@@ -156,7 +156,7 @@ def test_blocks_side_by_side_give_the_same_bits_as_one_thread(model, mode, monke
     run.problem.local = lambda *given: (names.add(current_thread().name), local(*given))[1]
     for count in 1, 2:
         with threads(count), mode():
-            runs.append([(r.next_x, r.measured) for r in simulate(run, lambda _: Detail.STEPS)])
+            runs.append([(r.after.x, r.measured) for r in simulate(run, lambda _: Detail.STEPS)])
             assert torch.get_num_threads() == count
     assert len(names) > 1
     torch.testing.assert_close(*runs, rtol=0, atol=0)
@@ -223,19 +223,23 @@ def test_a_round_is_the_protocol_as_written(tables):
 
 def test_a_run_depends_on_its_seed_and_on_nothing_else():
     state = torch.get_rng_state()
-    plain = records(digits(), Detail.BASIC)[-1].next_x
+    plain = records(digits(), Detail.BASIC)[-1].after.x
     assert torch.equal(torch.get_rng_state(), state)
     torch.manual_seed(1)
-    assert torch.equal(records(digits(), EVERYTHING)[-1].next_x, plain)
-    assert not torch.equal(records(digits(seed=1))[-1].next_x, plain)
+    assert torch.equal(records(digits(), EVERYTHING)[-1].after.x, plain)
+    assert not torch.equal(records(digits(seed=1))[-1].after.x, plain)
 
 
 FULL = {"blur": 2, "sparsity": 0.5, "replicates": 2}
+STATEFUL = {"server_momentum": 0.5, "server_optimizer": "adam", "error_feedback": True}
+STATEFUL |= {"control_variates": True, "bound": "normalize", "clip_quantile": 0.5}
+STATEFUL |= {"local_lr_schedule": "cosine", "cohort_size": 6, "noise_multiplier": 0.5}
 ON_ANY_DEVICE = [
     digits(model={"kind": "mlp"}, **FULL),
     digits(model={"kind": "mlp", "hidden": [200]}, batch_size=1, **FULL),  # in the rows' span
     digits(model={"kind": "mlp"}, engine="vmap", **FULL),
     digits(model={"kind": "cnn"}, **FULL),
+    digits(**FULL, **STATEFUL),
     digits(batch_size=None, noise_at="server", **FULL),
     separable([[1, 2], [3, 4], [5, 6]], cohort_size=2, gradient_noise=[1, 1], local_lr=0.1, **FULL),
 ]
@@ -246,7 +250,7 @@ def test_a_measured_round_never_leaves_the_device(tables):
     """On `meta`, reading a value or mixing in a CPU tensor raises."""
     run = prepared(tables, device=torch.device("meta"))
     record = next(simulate(run, lambda _: EVERYTHING))
-    assert {value.device.type for value in (record.next_x, *record.measured.values())} == {"meta"}
+    assert {value.device.type for value in (record.after.x, *record.measured.values())} == {"meta"}
 
 
 def test_the_cnn_by_hand_never_leaves_the_device():
@@ -254,16 +258,16 @@ def test_the_cnn_by_hand_never_leaves_the_device():
     data, module = load_federation(parse_config(tables).data, 0), architectures.cnn((1, 8, 8), 10)
     problem = Convolutional(data, module, 4, torch.float64, meta)
     run = replace(prepared(tables, device=meta), problem=problem)
-    assert next(simulate(run, lambda _: EVERYTHING)).next_x.is_meta
+    assert next(simulate(run, lambda _: EVERYTHING)).after.x.is_meta
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 @pytest.mark.parametrize("tables", ON_ANY_DEVICE)
 def test_cuda_agrees_with_the_cpu_without_noise_and_adds_the_right_noise(tables):
-    quiet = tables | {"protocol": tables["protocol"] | {"noise_multiplier": 0, "sparsity": 0}}
+    quiet = tables | {"protocol": tables["protocol"] | {"noise_multiplier": 0}}
     assert_same_runs(records(quiet | {"device": "cuda"}), records(quiet))
     draws = prepared(tables | {"device": "cuda"}).draws
-    assert draws.noise(0, 10_000)(
+    assert draws.noise(0, 10_000, 0, 2)(
         Block(slice(0, 2), slice(0, 10_000))
     ).std().item() == pytest.approx(1, abs=0.02)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from fedbound import Release
 from fedbound.sim.algorithm import draws, mechanism
 from fedbound.sim.algorithm.engines import train_batched
 from fedbound.sim.compute import selection
-from fedbound.sim.measure.cohort import measure_clients, measure_round
+from fedbound.sim.measure.meter import simulate
+from fedbound.sim.measure.quantity import Detail
 
 from builders import first_round, in_memory, prepared, records, separable, tensor, watched
 
@@ -25,12 +28,12 @@ def with_updates(updates, **keys):
     run = prepared(separable([[0] * len(updates[0])] * len(updates), **keys))
     given_updates = torch.as_tensor(updates, dtype=run.problem.start.dtype)
 
-    def engine(problem, protocol, x, clients, samples, keep_path):
-        trained = train_batched(problem, protocol, x, clients, samples, keep_path)
+    def engine(problem, method, clients, *more):
+        trained = train_batched(problem, method, clients, *more)
         return trained._replace(update=given_updates[clients])
 
     run = replace(run, engine=engine)
-    return run, watched(run, x=torch.zeros_like(run.start()))
+    return run, watched(run, x=torch.zeros_like(run.start().x))
 
 
 def on_rows(counts, labels, engine, **keys):
@@ -49,7 +52,7 @@ def on_rows(counts, labels, engine, **keys):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_zero_update_stays_zero(dtype):
     run, round_ = with_updates([[0, 0]], sparsity=0.5, dtype=dtype)
-    measured = measure_clients(run, round_.part)
+    measured = next(simulate(run, lambda _: Detail.BASIC)).measured
     assert round_.next_x.tolist() == [[0, 0]]
     assert measured["alpha"].item() == measured["beta"].item() == 1
 
@@ -73,8 +76,7 @@ def test_the_mask_comes_before_the_clip():
 def test_a_non_finite_update_counts_as_zero(bad, sparsity):
     run, round_ = with_updates([[bad, 1e6], [1, 0]], sparsity=sparsity)
     assert round_.next_x.tolist() == [[0.5, 0]]
-    clients = measure_clients(run, round_.part)
-    assert measure_round(round_, round_.part.present, clients)["discarded_count"].item() == 1
+    assert next(simulate(run, lambda _: Detail.BASIC)).measured["discarded_count"].item() == 1
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,9 @@ def test_a_non_finite_update_counts_as_zero(bad, sparsity):
     ],
 )
 def test_clipping_is_accurate_at_any_size(dtype, entry, entries, clip_norm):
-    clipped = mechanism.clip(torch.full((entries,), entry, dtype=dtype), clip_norm).update
+    clipped = mechanism.bound(
+        torch.full((entries,), entry, dtype=dtype), Release(), SimpleNamespace(clip_norm=clip_norm)
+    ).message
     assert (clipped == clipped[0]).all()
     expected = min(entry * math.sqrt(entries), clip_norm)
     assert clipped[0].item() * math.sqrt(entries) == pytest.approx(expected, rel=2e-7, abs=0)
@@ -102,7 +106,7 @@ def test_clients_weigh_the_same_whatever_their_rows(engine):
     run, round_ = on_rows([98, 1, 1], [0, 1, 1], engine, local_lr=1)
     expected = tensor([[-1, 1, -1, 1]]) / 6
     torch.testing.assert_close(round_.next_x, expected, rtol=1e-13, atol=0)
-    torch.testing.assert_close(run.problem.evaluate(run.start()).gradient, -expected)
+    torch.testing.assert_close(run.problem.evaluate(run.start().x).gradient, -expected)
 
 
 @pytest.mark.parametrize("noise_at", ["clients", "server"])

@@ -141,7 +141,7 @@ def test_secret_noise_and_cohorts_have_their_laws(own, monkeypatch, noise_at):
     monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
     run = prepared(own(replicates=4000, noise_at=noise_at, noise_multiplier=2, dtype="float32"))
     cohort = run.draws.cohort(0)
-    noise = run.round(0, run.start(), cohort).noise.flatten() * 3 / (2 * 0.1)
+    noise = next(run.rounds()).noise.flatten() * 3 / (2 * 0.1)
     assert stats.kstest(noise, "norm").pvalue > 0.001
     assert noise.std() == pytest.approx(1, abs=0.015)
     assert stats.chisquare(np.bincount(cohort.clients[cohort.present])).pvalue > 0.001

@@ -17,10 +17,10 @@ from torch.utils.checkpoint import checkpoint
 import fedbound
 from fedbound.sim.compute.devices import full_precision
 from fedbound.sim.config.file import read_config
-from fedbound.sim.measure.quantities import Detail
+from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.models import classifier
 
-from builders import assert_refused, command, digits, in_memory, prepared, records
+from builders import Keeper, assert_refused, command, digits, in_memory, prepared, records
 
 COUNTS = [1, 2, 7, 60, 300]
 PLAIN = {"cohort_size": 5, "local_lr": 0.3, "clip_norm": 1e9, "noise_multiplier": 0}
@@ -176,15 +176,15 @@ def test_each_client_has_its_own_dropout_masks_and_the_seed_fixes_them(engine):
     given = {"rows": same, "module": nn.Sequential(nn.Dropout(), nn.Linear(40, 2))}
     tables = in_memory(model={"kind": "<module>"}, engine=engine, batch_size=None, cohort_size=2)
     tables["protocol"]["sampling"] = "fixed"
-    run, parts = prepared(tables, **given), []
-    run.round(0, run.start(), run.draws.cohort(0), parts.append)
-    first, second = (part.updates.raw != 0 for part in parts)
+    run, kept = prepared(tables, **given), Keeper()
+    next(run.rounds(watcher=kept))
+    first, second = (part.updates.raw != 0 for part in kept.parts)
     assert not torch.equal(first, second)
 
     state = torch.get_rng_state()
     measured, plain = records(tables, **given), records(tables, Detail.BASIC, **given)
     assert torch.equal(torch.get_rng_state(), state)
-    assert torch.equal(measured[-1].next_x, plain[-1].next_x)
+    assert torch.equal(measured[-1].after.x, plain[-1].after.x)
     problem = prepared(tables, **given).problem  # f itself is without dropout
     logits = given["module"].eval()(torch.ones(2, 40))
     expected = cross_entropy(logits, torch.arange(2)).item()

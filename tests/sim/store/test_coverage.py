@@ -31,7 +31,7 @@ def test_a_private_run_says_what_is_covered(tmp_path):
         assert "public: N = 21; the classes (data.classes); the categories of 'colour'" in text
         assert "the decimal mark (data.decimal); which columns are features" in text
         assert "a simulation" not in text
-        assert "1/N" not in text
+        assert "not below 1/N" not in text
 
 
 def test_a_seed_and_a_large_delta_are_warned_of_and_what_is_declared_is_not_listed(tmp_path):

@@ -21,7 +21,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import fedbound
-from fedbound.sim.algorithm.simulator import Simulator
+from fedbound.sim.algorithm.step import Simulator
 from fedbound.sim.errors import FolderBusy
 from fedbound.sim.files import atomic
 from fedbound.sim.store import journal
@@ -219,6 +219,6 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_survives(tmp_path):
 
 
 def test_a_round_that_does_not_fit_in_the_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(Simulator, "round", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Simulator, "updates", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(fedbound.InputError, match="does not fit in the memory"):
         fedbound.run(noisy(1), tmp_path)

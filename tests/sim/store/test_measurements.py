@@ -5,7 +5,7 @@ import torch
 
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.config.file import parse_config
-from fedbound.sim.measure.quantities import QUANTITIES
+from fedbound.sim.measure.catalogue import QUANTITIES
 
 from builders import EVERYTHING, digits, records, separable
 
@@ -67,7 +67,7 @@ def test_blocks_do_not_change_a_run(block_megabytes, keys):
         records(tables | more)[-1] for more in ({}, {"block_megabytes": block_megabytes})
     )
     torch.testing.assert_close(split.measured, whole.measured, rtol=1e-10, atol=1e-15)
-    torch.testing.assert_close(split.next_x, whole.next_x, rtol=1e-10, atol=1e-15)
+    torch.testing.assert_close(split.after.x, whole.after.x, rtol=1e-10, atol=1e-15)
 
 
 def test_beta_is_exactly_one_when_the_mask_drops_nothing():

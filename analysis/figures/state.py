@@ -1,0 +1,51 @@
+"""An algorithm's state, and a user's own quantities, by round."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fedbound.analysis.figures.illustration import Illustration
+from fedbound.analysis.figures.plotting import BLUE, GREY, by_round, literal, log_scale, two_panels
+from fedbound.sim.measure.quantity import Quantity
+from fedbound.sim.store.folder import RunFolder
+
+_WIDE_RANGE = 30  # from the least mean to the largest, beyond which an axis is logarithmic
+
+
+def state_figures(run: RunFolder) -> Iterator[Illustration]:
+    """Two to a figure. A hyperparameter that never moves is left out."""
+    charted = [q for name in run.summary.quantities if (q := run.summary.declared[name]).chart]
+    state = [q for q in charted if not q.signature and run.tables[q.table][q.name].nunique() > 1]
+    own = [q for q in charted if q.signature]
+    for title, shown in ("The algorithm's state", state), ("Your quantities", own):
+        for first in range(0, len(shown), 2):
+            numbered = f"{title} ({first // 2 + 1})" if len(shown) > 2 else title
+            yield _figure(run, numbered, shown[first : first + 2])
+
+
+def _figure(run: RunFolder, title: str, shown: list[Quantity]) -> Illustration:
+    with two_panels() as (figure, *panels):
+        for panel, quantity in zip(panels, shown, strict=False):
+            _panel(panel, run, quantity)
+        if len(shown) == 1:
+            panels[1].remove()
+    meanings = " ".join(f"{q.name}: {q.meaning.rstrip('.')}." for q in shown if q.meaning)
+    bands = " A band for clients holds the middle 80% of them."
+    caption = f"{meanings} Means over the replicates." + bands * any(q.by_client for q in shown)
+    means = [run.tables[q.table].groupby("round")[q.name].mean() for q in shown]
+    return Illustration(title, figure, caption, data=pd.concat(means, axis=1).reset_index())
+
+
+def _panel(panel: Axes, run: RunFolder, quantity: Quantity) -> None:
+    rows, name = run.tables[quantity.table], quantity.name
+    label = "S" if name == "clip_norm" else None
+    by_round(
+        panel, rows, name, "spread" if quantity.by_client else "error", color=BLUE, label=label
+    )
+    if label:
+        by_round(panel, run.clients, "masked_norm", "spread", color=GREY, label="updates' norms")
+    means = rows.groupby("round")[name].mean().dropna().iloc[1:]
+    if len(means) and 0 < means.min() * _WIDE_RANGE < means.max():
+        log_scale(panel)
+    panel.set(title=literal(name), ylabel="")

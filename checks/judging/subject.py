@@ -1,0 +1,38 @@
+"""Which algorithm a claim is about."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedbound.sim.algorithm.rules import Algorithm
+from fedbound.sim.config.file import parse_section, placed
+from fedbound.sim.config.options import Options
+from fedbound.sim.errors import InputError
+
+AnyAlgorithm = Algorithm | str | Mapping[str, Any]
+PLAIN = "DP-FedAvg"
+
+
+class Subject(NamedTuple):
+    options: Options = Options()
+    name: str = ""  # as a run's summary has it
+
+    def failure(self, other: str) -> str | None:
+        if self.name == other:
+            return None
+        return f"it is about {self.name or PLAIN}, and this is {other or PLAIN}"
+
+
+def subject_of(algorithm: AnyAlgorithm | None, folder: Path = Path()) -> Subject:
+    """From a value, `file.py:name` (relative to `folder`), or a dict of [protocol]'s options."""
+    if algorithm is None:
+        return Subject()
+    keys = algorithm if isinstance(algorithm, Mapping) else {"algorithm": algorithm}
+    if unknown := {str(key).strip().lower() for key in keys} - Options.model_fields.keys():
+        known = ", ".join(Options.model_fields)
+        raise InputError(f"{min(unknown)} does not choose an algorithm. These keys do: {known}.")
+
+    from fedbound.sim.config.assemble import loaded, name_of  # it imports torch
+
+    options = loaded(placed(parse_section(Options, keys), folder))
+    return Subject(options, name_of(options))

@@ -1,0 +1,51 @@
+"""SCAFFOLD (Karimireddy et al. 2020, option II): control variates cancel each client's drift.
+
+The change of c_i goes to the server as it is, so no run with them is private.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedbound.sim.algorithm.rules import (
+    UPDATE,
+    Algorithm,
+    ClientRule,
+    Now,
+    Own,
+    Release,
+    ServerRule,
+    Tensors,
+)
+
+
+@dataclass(frozen=True)
+class ClientControl(ClientRule):
+    def init(self, x: Tensor) -> Tensors:
+        return {"control": torch.zeros_like(x)}
+
+    def direction(self, g: Tensor, u: Tensor, own: Own, now: Now) -> Tensor:
+        return g - own.control + now.server.control
+
+    def message(self, u: Tensor, own: Own, now: Now) -> Tensors:
+        change = -now.server.control - u / now.tau
+        own.control = own.control + change
+        return {UPDATE: u, "control": change}
+
+
+@dataclass(frozen=True)
+class ServerControl(ServerRule):
+    """c stays the mean of all N clients' c_i."""
+
+    def init(self, x: Tensor) -> Tensors:
+        return {"control": torch.zeros_like(x)}
+
+    def direction(self, a: Tensor, own: Own, now: Now) -> Tensor:
+        own.control = own.control + now.released["control"] * (now.cohort_size / now.clients)
+        return a
+
+
+SCAFFOLD = Algorithm(
+    client=ClientControl(), release={"control": Release(bound="none")}, server=ServerControl()
+)

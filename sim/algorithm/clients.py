@@ -1,0 +1,65 @@
+"""The clients' side of a round: from their states to bounded messages and their next states."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbound.sim.algorithm.engines import Trained
+from fedbound.sim.algorithm.mechanism import Bounded, bound
+from fedbound.sim.algorithm.method import Method
+from fedbound.sim.algorithm.problem import Indices
+from fedbound.sim.algorithm.rules import UPDATE, Now, Own, Tensors
+from fedbound.sim.algorithm.state import Index
+from fedbound.sim.compute.devices import upload
+from fedbound.sim.compute.norms import discard_non_finite
+
+
+class Updates(NamedTuple):
+    """Some clients' updates at each stage before the noise."""
+
+    now: Now
+    trained: Trained
+    discarded: Tensor  # [R, C]
+    raw: Tensor  # u [R, C, d]; zero if discarded
+    masked: Tensor  # the update as the rules send it: M∘u under LUS
+    sent: dict[str, Bounded]  # every message
+    before: Tensors  # the clients' states
+    own: Own  # and what the rules made of them
+    place: Index | None
+
+    @property
+    def clipped(self) -> Bounded:
+        """Δ = αM∘u."""
+        return self.sent[UPDATE]
+
+    def changes(self, present: Tensor) -> list[tuple[Index, Tensors]]:
+        """The next states. A slot that is only padding keeps its own."""
+        after = {
+            name: torch.where(present[(..., *[None] * (old.dim() - 2))], vars(self.own)[name], old)
+            for name, old in self.before.items()
+        }
+        return [] if self.place is None else [(self.place, after)]
+
+
+def contribute(
+    method: Method, train: Callable[[Own, Now], Trained], table: Tensors, clients: Indices, now: Now
+) -> Updates:
+    place, before = None, {}
+    if table:
+        rows = np.arange(now.rows.start, now.rows.stop)[:, None]
+        place = upload(rows, now.x.device), upload(clients, now.x.device)
+        before = {name: states[place] for name, states in table.items()}
+    own = Own(**before)
+    trained = train(own, now)
+    raw, discarded = discard_non_finite(trained.update)
+    messages, own._last_gradient = {UPDATE: raw}, trained.last_gradient
+    for rule in method.client_rules:
+        said = rule.message(messages[UPDATE], own, now)
+        messages |= said if isinstance(said, dict) else {UPDATE: said}
+    sent = {name: bound(messages[name], release, now) for name, release in method.releases.items()}
+    for rule in method.client_rules:
+        rule.remember(sent[UPDATE].message, own, now)
+    return Updates(now, trained, discarded, raw, messages[UPDATE], sent, before, own, place)

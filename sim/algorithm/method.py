@@ -1,0 +1,125 @@
+"""All that a round does, as one value. `step` reads nothing else, and nor does the accountant."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from torch import Tensor
+
+from fedbound.sim.algorithm.builtin.blur import Blur
+from fedbound.sim.algorithm.builtin.schedule import Schedule
+from fedbound.sim.algorithm.rules import (
+    UPDATE,
+    ClientRule,
+    Now,
+    Release,
+    ServerRule,
+    Value,
+    overrides,
+)
+from fedbound.sim.errors import InputError
+
+_STRUCTURE = "sparsity", "schedules"  # their real numbers decide what is computed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """DP-FedAvg, changed by each of the rules in turn."""
+
+    rounds: int
+    cohort_size: int
+    sampling: Literal["poisson", "fixed"]
+    local_steps: int
+    local_lr: Value
+    server_lr: Value
+    clip_norm: Value
+    releases: Mapping[str, Release]  # each with its noise multiplier; the update's first
+    noise_at: Literal["clients", "server"]
+    blur: Blur
+    client_rules: tuple[ClientRule, ...] = ()
+    server_rules: tuple[ServerRule, ...] = ()
+    last_gradient: bool = False  # whether a rule needs one more gradient, at x + u
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)  # by hyperparameter
+    name: str = ""  # what sets it apart from DP-FedAvg with BLUR and LUS
+
+    @property
+    def gradients_per_client(self) -> int:
+        return self.local_steps + self.last_gradient
+
+    @cached_property
+    def steering(self) -> list[ClientRule]:
+        """The rules that act on local steps."""
+        return [rule for rule in self.client_rules if overrides(rule, "direction")]
+
+    @cached_property
+    def last_word(self) -> ServerRule:
+        """The rule that sets the next model."""
+        return next((r for r in self.server_rules if overrides(r, "apply")), ServerRule())
+
+    @property
+    def noised(self) -> bool:
+        return any(nonzero(release.noise_multiplier) for release in self.releases.values())
+
+    def scheduled(self, name: str, now: Now, step: int = 0) -> Value:
+        """`local_lr`, `server_lr` or `clip_norm`, in this round and local step."""
+        value, schedule = now.each(getattr(self, name)), self.schedules.get(name)
+        return value if schedule is None else value * schedule.factor(now, step)
+
+    def tau(self, now: Now) -> Value:
+        if "local_lr" not in self.schedules:
+            return now.each(self.local_lr) * self.local_steps
+        return sum(self.scheduled("local_lr", now, q) for q in range(self.local_steps))
+
+
+def nonzero(value: Value | None) -> bool:
+    """A tensor is not looked into, which would wait for its device."""
+    return isinstance(value, Tensor) or bool(value)
+
+
+def with_noise(releases: Mapping[str, Release], sigma: float) -> dict[str, Release]:
+    """The releases, each with a noise multiplier z, so that together they cost what σ does.
+
+    That is when Σ z⁻² = σ⁻². Those that state none share equally what the others leave.
+    """
+    bounded = [r for name, r in releases.items() if r.bound != "none" or name == UPDATE]
+    left = 1 - sum((sigma / r.noise_multiplier) ** 2 for r in bounded if r.noise_multiplier)
+    if left <= 0:
+        raise InputError(
+            f"the other messages' own noise multipliers use up all that σ = {sigma:g} allows, and "
+            "leave the update none. Raise them, or lower σ."
+        )
+    shared = sigma * (sum(r.noise_multiplier is None for r in bounded) / left) ** 0.5
+    return {
+        name: replace(r, noise_multiplier=shared * (r in bounded))
+        if r.noise_multiplier is None
+        else r
+        for name, r in releases.items()
+    }
+
+
+def stacked(methods: Sequence[Method], like: Tensor) -> Method:
+    """One method whose replicate k follows `methods[k]`. They may differ only in real numbers."""
+    names = {method.name for method in methods}
+    name = names.pop() if len(names) == 1 else "several settings"
+    return _stacked([replace(method, name=name) for method in methods], like, "method")
+
+
+def _stacked(values: Sequence[Any], like: Tensor, where: str) -> Any:
+    first = values[0]
+    if all(value == first for value in values):
+        return first
+    if all(type(value) is type(first) for value in values) and where not in _STRUCTURE:
+        if isinstance(first, float):
+            return like.new_tensor(values)
+        if isinstance(first, tuple) and len(set(map(len, values))) == 1:
+            return tuple(_stacked(column, like, where) for column in zip(*values, strict=True))
+        if isinstance(first, dict) and len(set(map(tuple, values))) == 1:
+            return {key: _stacked([value[key] for value in values], like, key) for key in first}
+        if is_dataclass(first):
+            return replace(values[0], **_stacked([_fields(v) for v in values], like, where))
+    raise InputError(f"the replicates of one call cannot differ in {where}.")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {known.name: getattr(value, known.name) for known in fields(value)}

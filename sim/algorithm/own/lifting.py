@@ -1,0 +1,74 @@
+"""Applying a function of one replicate, or of one client, to many. It never sees two at once."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedbound.sim.algorithm.rules import Tensors
+from fedbound.sim.errors import InputError, failure
+
+warnings.filterwarnings("ignore", "There is a performance drop")  # where vmap itself loops
+
+OfOne = Callable[[Tensors], Tensors]
+
+
+class Lifter:
+    """By `torch.vmap`, or in a loop once that has failed, as it does on an `if` or on NumPy."""
+
+    def __init__(self, looped: bool = False):
+        self.looped = looped
+
+    def __call__(self, function: OfOne, shared: Tensors, each: Tensors | None = None) -> Tensors:
+        """`shared` are [R, …], and `each` [R, C, …]. The function gets its own copies of both."""
+
+        def of_one(shared: Tensors, each: Tensors) -> Tensors:
+            return function({name: value.clone() for name, value in (shared | each).items()})
+
+        if not self.looped:
+            inner = of_one if each is None else torch.vmap(of_one, (None, 0))
+            try:
+                return torch.vmap(inner)(shared, each or {})
+            except (RuntimeError, InputError) as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                self.looped = True
+        if each is None:
+            return _stacked([of_one(one, {}) for one in _unbound(shared)])
+        rows = zip(_unbound(shared), _unbound(each), strict=True)
+        return _stacked([_stacked([of_one(one, c) for c in _unbound(row)]) for one, row in rows])
+
+
+def _unbound(tensors: Tensors) -> list[Tensors]:
+    return [dict(zip(tensors, one, strict=True)) for one in zip(*tensors.values(), strict=True)]
+
+
+def _stacked(results: list[Tensors]) -> Tensors:
+    if len({tuple(sorted((k, v.shape) for k, v in one.items())) for one in results}) > 1:
+        raise InputError(
+            "your algorithm sends or keeps different names or shapes for different clients or "
+            "replicates. Give all the same."
+        )
+    return {name: torch.stack([one[name] for one in results]) for name in results[0]}
+
+
+def called(function: Callable[..., Any], /, *arguments: Any, **keys: Any) -> Any:
+    """A user's function, whose failure becomes a message that names the line."""
+    try:
+        return function(*arguments, **keys)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{failure(error, function)}.") from error
+
+
+def as_tensor(value: Any, like: Tensor, what: str, shape: torch.Size | None = None) -> Tensor:
+    """What a user's function gave, in the run's precision."""
+    try:
+        tensor = torch.as_tensor(value, dtype=like.dtype, device=like.device)
+    except (TypeError, ValueError, RuntimeError):
+        found = "None; is a `return` missing?" if value is None else f"a {type(value).__name__}."
+        raise InputError(f"{what} should be a tensor or a number, but is {found}") from None
+    if shape is not None and tensor.shape != shape:
+        raise InputError(f"{what} should have shape {tuple(shape)}, but has {tuple(tensor.shape)}.")
+    return tensor

@@ -1,0 +1,139 @@
+"""What an algorithm is made of: a client rule, releases and a server rule.
+
+The rules say what to send and what to do with it. Between them the core alone bounds each message,
+sums the cohort's and adds the noise. docs/algorithms.md is the guide.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, Union
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Value: TypeAlias = Union[float, "Tensor"]  # a hyperparameter: one for all replicates, or [R]
+Tensors: TypeAlias = dict[str, "Tensor"]
+Own: TypeAlias = SimpleNamespace  # a rule's state, with each entry as an attribute
+
+UPDATE = "update"  # the message that every algorithm has
+
+
+class Now(NamedTuple):
+    """What is public in a round. Its tensors broadcast against the rule's vectors."""
+
+    round: int
+    step: int  # the local one
+    rounds: int
+    local_steps: int
+    clients: int
+    cohort_size: int
+    shapes: tuple[tuple[int, ...], ...]
+    x: "Tensor"
+    local_lr: Value
+    tau: Value  # the sum of local_lr over the round's steps
+    server_lr: Value
+    clip_norm: Value
+    server: Own  # its state at the round's start
+    released: Tensors  # for the server: each message's noisy sum over P
+    rows: slice = slice(None)  # the replicates in view
+
+    def split(self, vector: "Tensor") -> list["Tensor"]:
+        """The vector as the model's tensors."""
+        parts = vector.split([math.prod(shape) for shape in self.shapes], -1)
+        return [p.view(vector.shape[:-1] + s) for p, s in zip(parts, self.shapes, strict=True)]
+
+    def each(self, value: Value) -> Value:
+        """A hyperparameter of the replicates in view."""
+        if isinstance(value, int | float):
+            return value
+        return value[self.rows].view(-1, *[1] * (self.x.dim() - 1))
+
+    def map(self, change: Callable[["Tensor"], "Tensor"]) -> "Now":
+        """With every tensor changed."""
+        values: dict[str, Any] = {
+            name: change(value)
+            for name in ("x", *HYPERPARAMETERS)
+            if not isinstance(value := getattr(self, name), int | float)
+        }
+        server = Own(**{name: change(value) for name, value in vars(self.server).items()})
+        released = {name: change(value) for name, value in self.released.items()}
+        return self._replace(server=server, released=released, **values)
+
+
+HYPERPARAMETERS = "local_lr", "tau", "server_lr", "clip_norm"
+
+
+class ClientRule:
+    """What one client does. Override what your method changes; the rest is FedAvg."""
+
+    def init(self, x: "Tensor") -> Tensors:
+        """What the client keeps between rounds, as it starts."""
+        return {}
+
+    def direction(self, g: "Tensor", u: "Tensor", own: Own, now: Now) -> "Tensor":
+        """What a local step descends along, for the gradient g at x + u."""
+        return g
+
+    def message(self, u: "Tensor", own: Own, now: Now) -> "Tensor | Tensors":
+        """What to send for the local change u: the update, or a dict with it and other messages."""
+        return u
+
+    def remember(self, sent: "Tensor", own: Own, now: Now) -> None:
+        """Change the state, given the update as it was bounded."""
+
+
+class ServerRule:
+    """What the server does. It sees only released sums, so it costs no privacy."""
+
+    def init(self, x: "Tensor") -> Tensors:
+        """The server's state, as it starts. Clients can read it."""
+        return {}
+
+    def clip_norm(self, usual: Value, own: Own) -> Value:
+        """The round's S."""
+        return usual
+
+    def direction(self, a: "Tensor", own: Own, now: Now) -> "Tensor":
+        """What the model moves along, for the released mean update a."""
+        return a
+
+    def apply(self, x: "Tensor", a: "Tensor", own: Own, now: Now) -> "Tensor":
+        """The next model, for the direction a."""
+        return x + now.server_lr * a
+
+
+def overrides(rule: ClientRule | ServerRule, hook: str) -> bool:
+    base = ClientRule if isinstance(rule, ClientRule) else ServerRule
+    own = getattr(rule, hook)
+    return getattr(own, "__func__", own) is not getattr(base, hook)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    """How one message is bounded, and the noise on the cohort's sum of it.
+
+    `clip` scales a longer message down to `norm`, and `normalize` scales any message m by
+    norm/(offset + ‖m‖). With `none`, nothing is private. `norm` is by default the round's S. The
+    noise is `noise_multiplier` times `norm`; by default, an equal share of what the run's σ leaves.
+    """
+
+    bound: Literal["clip", "normalize", "none"] = "clip"
+    offset: Value = 0.0
+    norm: Value | None = None
+    noise_multiplier: Value | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    """A method, as what it changes in DP-FedAvg. `release` is the update's, or each message's."""
+
+    client: ClientRule = field(default_factory=ClientRule)
+    release: Release | Mapping[str, Release] = field(default_factory=dict)
+    server: ServerRule = field(default_factory=ServerRule)
+    name: str = ""
+
+    @property
+    def releases(self) -> Mapping[str, Release]:
+        return {UPDATE: self.release} if isinstance(self.release, Release) else self.release

@@ -1,0 +1,156 @@
+"""One round: sample, train, send, bound, sum, add noise, and step. There is no other."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedbound.sim.algorithm.clients import Updates, contribute
+from fedbound.sim.algorithm.draws import Cohort, Draws, Purpose
+from fedbound.sim.algorithm.engines import Engine, Trained, train_batched
+from fedbound.sim.algorithm.mechanism import Sums
+from fedbound.sim.algorithm.method import Method
+from fedbound.sim.algorithm.problem import Indices, Problem, Uniforms
+from fedbound.sim.algorithm.rules import UPDATE, Now, Own, Tensors
+from fedbound.sim.algorithm.state import State, first_state
+from fedbound.sim.compute.blocks import Block, blocks
+from fedbound.sim.compute.devices import upload
+from fedbound.sim.compute.threads import side_by_side
+
+_SMALL_ROUND = 2**19  # numbers, up to which one thread is faster than several
+_CLIP_NORMS = 1e-30, 1e30
+
+
+class Part(NamedTuple):
+    """A block of a round's slots, as it passes by to be measured."""
+
+    block: Block
+    clients: Indices  # [R, C]
+    present: Tensor  # [R, C]
+    updates: Updates
+    noise: Tensor | None  # [R, C, d]: what each client adds to Δ, if clients add any
+
+
+class Round(NamedTuple):
+    now: Now
+    cohort: Cohort
+    aggregate: Tensor  # [R, d]: the cohort's sum of updates over P, without noise
+    noise: Tensor  # [R, d]: the noise in that
+    after: State
+
+
+class Watcher:
+    """It sees each round's blocks, and changes nothing."""
+
+    keep_path = False
+
+    def begin(self, state: State, now: Now, cohort: Cohort) -> None:
+        pass
+
+    def see(self, part: Part) -> None:
+        pass
+
+
+def step(run: "Simulator", state: State, watcher: Watcher) -> Round:
+    method, now, cohort = run.method, run.now(state), run.draws.cohort(state.rounds_done)
+    watcher.begin(state, now, cohort)
+    present, changes = upload(cohort.present, now.x.device), []
+    parts = list(blocks(len(present), present.shape[1], run.clients_at_once))
+    with run.training(state, now, cohort, parts, watcher.keep_path) as trained:
+        sums = Sums(method, run.draws, now, present)
+        for block in parts:
+            noise = sums.client_noise(block)  # first, while other threads may still be training
+            updates = next(trained)
+            sums.add(block, updates.sent)
+            changes += updates.changes(present[block])
+            watcher.see(Part(block, cohort.clients[block], present[block], updates, noise))
+        aggregate, noise, released = sums.release()
+        x, server = _serve(method, now._replace(released=released))
+    after = State(now.round + 1, x, server, state.clients.after(changes))
+    return Round(now, cohort, aggregate, noise, after)
+
+
+def _serve(method: Method, now: Now) -> tuple[Tensor, Tensors]:
+    """Post-processing: nothing of a client reaches it but through `now.released`."""
+    a, own = now.released[UPDATE], Own(**vars(now.server))
+    for rule in method.server_rules:
+        a = rule.direction(a, own, now)
+    return method.last_word.apply(now.x, a, own, now), vars(own)
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """A method, bound to a problem and a source of randomness, and how to compute it."""
+
+    problem: Problem
+    method: Method
+    draws: Draws
+    engine: Engine
+    clients_at_once: int
+
+    def start(self) -> State:
+        x = self.problem.start.expand(self.draws.replicates, -1)
+        return first_state(self.method, x, self.problem.clients)
+
+    def rounds(self, state: State | None = None, watcher: Watcher | None = None) -> Iterator[Round]:
+        """The rest of the run."""
+        state, watcher = state or self.start(), watcher or Watcher()
+        while state.rounds_done < self.method.rounds:
+            round_ = step(self, state, watcher)
+            yield round_
+            state = round_.after
+
+    def now(self, state: State) -> Now:
+        method, shapes = self.method, tuple(self.problem.tensors.values())
+        sizes = method.rounds, method.local_steps, self.problem.clients, method.cohort_size, shapes
+        now = Now(state.rounds_done, 0, *sizes, state.x, 0, 0, 0, 0, Own(**state.server), {})
+        clip_norm = method.scheduled("clip_norm", now)
+        for rule in method.server_rules:
+            clip_norm = rule.clip_norm(clip_norm, now.server)
+        if isinstance(clip_norm, Tensor):  # at 0 or ∞, whether a message is zero would show
+            clip_norm = clip_norm.nan_to_num(nan=0).clamp(*_CLIP_NORMS)
+        return now._replace(
+            local_lr=method.scheduled("local_lr", now),
+            tau=method.tau(now),
+            server_lr=method.scheduled("server_lr", now),
+            clip_norm=clip_norm,
+        )
+
+    def updates(
+        self,
+        state: State,
+        now: Now,
+        rows: slice,
+        clients: Indices,
+        samples: Uniforms | None,
+        keep_path: bool = False,
+    ) -> Updates:
+        """What the `clients` of some replicates would send."""
+
+        def train(own: Own, seen: Now) -> Trained:
+            return self.engine(self.problem, self.method, clients, samples, own, seen, keep_path)
+
+        seen = now.map(lambda tensor: tensor[rows, None])._replace(rows=rows)
+        return contribute(self.method, train, state.clients.table, clients, seen)
+
+    def training(
+        self, state: State, now: Now, cohort: Cohort, parts: list[Block], keep_path: bool
+    ) -> AbstractContextManager[Iterator[Updates]]:
+        """The blocks' updates in order, from several threads if the problem allows it."""
+
+        def train(block: Block) -> Updates:
+            clients = cohort.clients[block]
+            samples = None if cohort.samples is None else cohort.samples[block]
+            with self.draws.for_problem(now.round, Purpose.BATCHES, block, clients):
+                return self.updates(state, now, block.rows, clients, samples, keep_path)
+
+        problem = self.problem
+        state.clients.settle()
+        if not (problem.by_hand and problem.start.is_cpu and self.engine is train_batched):
+            return nullcontext(map(train, parts))
+        numbers = len(parts) * math.prod(parts[0].shape) * problem.gradient_cost
+        return side_by_side(train, parts, torch.get_num_threads() if numbers > _SMALL_ROUND else 1)

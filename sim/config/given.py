@@ -1,0 +1,59 @@
+"""Config values that name a user's Python objects: in a file, or given in memory."""
+
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from fedbound.sim.algorithm.rules import Algorithm
+from fedbound.sim.errors import InputError
+
+
+class Given(str):
+    """A name that carries its object, to other processes too."""
+
+    value: Any
+
+
+_IN_MEMORY: dict[str, Given] = {}  # so that a name finds its object again after a trip through JSON
+
+
+def in_memory(name: str) -> bool:
+    """Whether the name stands for an object that a function was given."""
+    return name.startswith("<") and name.endswith(">")
+
+
+def carrying(name: str, value: Any) -> Given:
+    given = Given(name)
+    given.value = value
+    if in_memory(name):
+        _IN_MEMORY[name] = given
+    return given
+
+
+def named(value: Any) -> Any:
+    """An algorithm or some quantities as their name. Anything else stays as it is."""
+    if isinstance(value, Algorithm):
+        from fedbound.sim.algorithm.own.vetting import vetted  # it imports torch
+
+        checked = vetted(value)
+        return carrying(f"<{checked.algorithm.name}>", checked)
+    if isinstance(value, list | tuple) and value and all(hasattr(q, "formula") for q in value):
+        return carrying(f"<{', '.join(q.name for q in value)}>", tuple(value))
+    return value
+
+
+def object_of(name: str) -> Any:
+    """None if it has yet to be loaded from a file."""
+    if in_memory(name) and not isinstance(name := _IN_MEMORY.get(name, name), Given):
+        raise InputError(f"{name} was given in Python, and is not stored; name its file.")
+    return name.value if isinstance(name, Given) else None
+
+
+def _validated(value: Any) -> str:
+    value = named(value)
+    if not isinstance(value, str):
+        raise ValueError("should name a Python file, or be what such a file declares")
+    return value if isinstance(value, Given) else _IN_MEMORY.get(value, value.strip())
+
+
+Reference = Annotated[str, PlainValidator(_validated)]

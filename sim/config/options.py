@@ -1,0 +1,132 @@
+"""The keys of [protocol] that change the algorithm. Without them it is plain DP-FedAvg."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from fedbound.sim.config.given import Reference
+from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
+
+SCHEDULED = "local_lr", "server_lr", "clip_norm"
+Factor = Annotated[float, Field(ge=1e-6, le=1e6), Numeric]
+Beta = Annotated[float, Field(ge=0, lt=1), Numeric]
+# Each key that turns something on, with those that matter only then.
+_SWITCHES = {
+    "server_momentum": (),
+    "server_optimizer": ("server_betas", "server_eps"),
+    "bound": ("normalize_offset",),
+    "error_feedback": (),
+    "control_variates": (),
+    "clip_quantile": ("clip_lr", "count_noise"),
+    **{f"{name}_schedule": () for name in SCHEDULED},
+    "algorithm": (),
+}
+
+
+class Schedule(Section):
+    shape: Annotated[
+        Literal["constant", "linear", "cosine", "exponential", "inverse", "inverse_sqrt"], AnyCase
+    ] = Field(
+        default="constant", description="`linear`, `cosine` and `exponential` fall to `final`"
+    )
+    over: Number | None = Field(
+        default=None,
+        gt=0,
+        description="the length of that fall, by default the run's; or the k of 1/(1 + t/k) and "
+        "1/√(1 + t/k), by default 1",
+    )
+    final: Factor = Field(default=0.01, description="the factor from then on")
+    warmup: Count = Field(default=0, ge=0, description="also times min(1, (t + 1)/warmup)")
+    factors: list[Factor] = Field(
+        default=[1.0], min_length=1, description="also times the t-th of these, or the last"
+    )
+    per: Annotated[Literal["round", "step"], AnyCase] = Field(
+        default="round", description="what t counts, from 0; only `local_lr` can go by local steps"
+    )
+
+    @property
+    def spans_the_run(self) -> bool:
+        return self.over is None and self.shape in ("linear", "cosine", "exponential")
+
+    @property
+    def peak(self) -> float:
+        falls = self.shape in ("linear", "cosine", "exponential")
+        return max(self.factors) * (max(self.final, 1) if falls else 1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_short(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return {"shape": given}
+        return {"factors": given} if isinstance(given, list | tuple) else given
+
+
+def _schedule_of(name: str) -> Any:
+    return Field(default=None, description=f"a [schedule](algorithms.md#schedules) for `{name}`")
+
+
+class Options(Section):
+    server_momentum: Beta = Field(default=0.0, description="β of v ← βv + a")
+    server_optimizer: Annotated[Literal["sgd", "adam"], AnyCase] = Field(
+        default="sgd", description="`adam` is FedAdam"
+    )
+    server_betas: list[Beta] = Field(
+        default=[0.9, 0.99], min_length=2, max_length=2, description="its β₁ and β₂"
+    )
+    server_eps: Number = Field(default=1e-3, ge=1e-18, le=1e18, description="and its eps")
+    bound: Annotated[Literal["clip", "normalize"], AnyCase] = Field(
+        default="clip", description="Δ = u·min(1, S/‖u‖), or Δ = S·u/(offset + ‖u‖)"
+    )
+    normalize_offset: Number = Field(default=0.0, ge=0, le=1e30, description="that offset")
+    error_feedback: bool = Field(
+        default=False, description="each client adds what it has not sent to its next update"
+    )
+    control_variates: bool = Field(default=False, description="SCAFFOLD, which is never private")
+    clip_quantile: Number | None = Field(
+        default=None, ge=0, le=1, description="adapt S, so that this share of updates is within it"
+    )
+    clip_lr: Number = Field(default=0.2, ge=0, le=100, description="the rate at which it adapts")
+    count_noise: Number | None = Field(
+        default=None,
+        ge=0,
+        le=1e12,
+        description="the noise on their count, which must exceed σ/2; default P/20, or 0 if σ is",
+    )
+    local_lr_schedule: Schedule | None = _schedule_of("local_lr")
+    server_lr_schedule: Schedule | None = _schedule_of("server_lr")
+    clip_norm_schedule: Schedule | None = _schedule_of("clip_norm")
+    algorithm: Reference | None = Field(
+        default=None, description="`file.py:name`: [your own](algorithms.md#your-own-algorithm)"
+    )
+    algorithm_options: dict[str, Any] | None = Field(
+        default=None, description="the arguments of that name, if it is a function"
+    )
+
+    @property
+    def schedules(self) -> dict[str, Schedule]:
+        return {name: own for name in SCHEDULED if (own := getattr(self, f"{name}_schedule"))}
+
+    @property
+    def plain(self) -> bool:
+        return not self.in_effect()
+
+    def in_effect(self) -> dict[str, Any]:
+        """The options that are not at their defaults, and matter."""
+        switches = [key for key in _SWITCHES if getattr(self, key) != _DEFAULTS[key]]
+        keys = [key for switch in switches for key in (switch, *_SWITCHES[switch])]
+        return {key: getattr(self, key) for key in keys if getattr(self, key) != _DEFAULTS[key]}
+
+    def options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in _DEFAULTS}
+
+    @model_validator(mode="after")
+    def _meaningful(self) -> "Options":
+        for name, schedule in self.schedules.items():
+            if schedule.per == "step" and name != "local_lr":
+                raise ValueError(f"{name} is used once a round; remove its schedule's `per`")
+        if self.algorithm_options is not None and self.algorithm is None:
+            raise ValueError("algorithm_options has no algorithm to go to; name one")
+        return self
+
+
+_DEFAULTS = {key: declared.default for key, declared in Options.model_fields.items()}

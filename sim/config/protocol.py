@@ -1,0 +1,113 @@
+"""The [protocol] table. Its descriptions are the reference in docs/configuration.md."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedbound.sim.config.options import Options
+from fedbound.sim.config.section import AnyCase, Count, Number, Section
+from fedbound.sim.errors import InputError
+
+
+class _FedAvg(Section):
+    rounds: Count = Field(ge=1, le=10**6, description="T")
+    cohort_size: Count = Field(ge=1, description="P, at most N; the mean under Poisson sampling")
+    sampling: Annotated[Literal["poisson", "fixed"], AnyCase] = Field(
+        default="poisson", description="each client with probability P/N, or exactly P of them"
+    )
+    local_steps: Count = Field(default=1, ge=1, le=10**4, description="Q")
+    batch_size: Count | None = Field(
+        default=None,
+        ge=1,
+        le=10**5,
+        description="rows per gradient, drawn with replacement; default the full gradient",
+    )
+    local_lr: Number = Field(ge=1e-30, le=1e30, description="η_l")
+    server_lr: Number = Field(default=1.0, ge=1e-30, le=1e30, description="η_g")
+    clip_norm: Number = Field(ge=1e-30, le=1e30, description="S; a large one turns clipping off")
+    noise_multiplier: Number | None = Field(
+        default=None, ge=0, le=1e6, description="σ: 0 (not private), or at least 1e-6"
+    )
+    target_epsilon: Number | None = Field(
+        default=None,
+        ge=1e-6,
+        le=1e6,
+        description="in place of `noise_multiplier`: use the least σ that keeps ε within this",
+    )
+    noise_at: Annotated[Literal["clients", "server"], AnyCase] = Field(
+        default="clients", description="who adds the noise; the sum has the same law"
+    )
+    delta: Number = Field(default=1e-5, gt=0, lt=1, description="the δ of every ε; at least 1e-30")
+    blur: Number = Field(default=0.0, ge=0, description="λ, with λη_l ≤ 1")
+    blur_gate: Annotated[Literal["outside", "always"], AnyCase] = Field(
+        default="outside", description="pull only when ‖u‖ > S, or always (FedProx)"
+    )
+    sparsity: Number = Field(
+        default=0.0, ge=0, lt=1, description="the share of each tensor that LUS drops"
+    )
+    sparsity_score: Annotated[Literal["utility", "magnitude"], AnyCase] = Field(
+        default="utility", description="keep the largest entries of g∘u, or of u"
+    )
+
+
+class Protocol(Options, _FedAvg):
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        """Without the options that are off."""
+        yield from ((key, getattr(self, key)) for key in _FedAvg.model_fields)
+        yield from self.in_effect().items()
+
+    @property
+    def sigma(self) -> float:
+        """The noise multiplier, which a run has once `target_epsilon` is calibrated."""
+        if self.noise_multiplier is None:
+            raise InputError("only a new run can have a target_epsilon; give noise_multiplier.")
+        return self.noise_multiplier
+
+    @property
+    def scores_by_gradient(self) -> bool:
+        """Whether each client takes one more gradient, for the utility score."""
+        return self.sparsity > 0 and self.sparsity_score == "utility"
+
+    @property
+    def gradients_per_client(self) -> int:
+        return self.local_steps + self.scores_by_gradient
+
+    def count_deviation(self) -> float:
+        """The noise on adaptive clipping's count, which must leave the update a share of σ."""
+        noise = self.cohort_size / 20 * bool(self.sigma)
+        noise = noise if self.count_noise is None else self.count_noise
+        if self.sigma and self.sigma >= 2 * noise:
+            raise InputError(
+                f"count_noise is {noise:g}{' (P/20)' * (self.count_noise is None)}, so the count "
+                f"alone would cost all that σ = {self.sigma:g} allows; raise count_noise above "
+                f"{self.sigma / 2:g}, such as to {2 * self.sigma:g}."
+            )
+        return noise
+
+    def require_clients(self, clients: int, prefix: str = "") -> None:
+        if self.cohort_size > clients:
+            raise InputError(
+                f"{prefix}cohort_size is {self.cohort_size} but there are only {clients} clients; "
+                f"lower it to {clients} or less."
+            )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        rate = self.local_lr * (self.local_lr_schedule.peak if self.local_lr_schedule else 1)
+        if self.blur * rate > 1:
+            raise ValueError(
+                f"blur × local_lr is {self.blur * rate:g} but must be at most 1; "
+                f"lower blur to {1 / rate:g} or less"
+            )
+        if self.noise_multiplier is None and self.target_epsilon is None:
+            raise ValueError("noise_multiplier is missing; give it, or target_epsilon")
+        if self.noise_multiplier is not None and self.target_epsilon is not None:
+            raise ValueError("noise_multiplier and target_epsilon each fix the other; keep one")
+        if self.delta < 1e-30:
+            raise ValueError("delta is too small to compute ε for; raise it to 1e-30 or more")
+        if 0 < (self.noise_multiplier or 0) < 1e-6:
+            raise ValueError("noise_multiplier is below 1e-6; use 0 for a run without noise")
+        if self.clip_quantile is not None and self.noise_multiplier is not None:
+            self.count_deviation()
+        return self

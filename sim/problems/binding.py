@@ -1,0 +1,71 @@
+"""From a config and its problem to a simulator that is ready to start."""
+
+import math
+
+from fedbound.sim.algorithm.draws import Draws, RandomDraws
+from fedbound.sim.algorithm.engines import train_batched, train_loop
+from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.algorithm.secret import Secret
+from fedbound.sim.algorithm.state import initial
+from fedbound.sim.algorithm.step import Simulator
+from fedbound.sim.compute.selection import kept_entries
+from fedbound.sim.config.assemble import method_of
+from fedbound.sim.config.run import Config
+from fedbound.sim.errors import InputError
+
+_LARGEST_TENSOR = 2**29  # numbers that cannot be split into blocks
+# glibc maps fresh pages for every tensor of over 32 MiB, which costs more than most arithmetic.
+_BLOCK_MEGABYTES = {"cpu": 28}
+_GPU_BLOCK_MEGABYTES = 1024
+_PATH_ALLOWANCE = 8  # a measured round's local paths may take this many times a block
+
+
+def prepare(config: Config, problem: Problem, secret: Secret | None = None) -> Simulator:
+    """The config's run. Raises InputError for one that cannot be run.
+
+    `secret` is that of a stored run. A new run that needs one gets a new one.
+    """
+    method, d = method_of(config.protocol), len(problem.start)
+    per_slot = method.gradients_per_client * max(problem.sample_width, 1)
+    measured_clients = problem.clients if config.measure_every else 0
+    held = max(
+        config.replicates * max(d, method.cohort_size * per_slot, 2 * measured_clients),
+        problem.gradient_cost,
+        method.local_steps * d * bool(config.measure_every),
+    )
+    if held > _LARGEST_TENSOR:
+        raise InputError(
+            f"a round would hold {held:,} numbers at once, over the limit of {_LARGEST_TENSOR:,}; "
+            "lower replicates, protocol.cohort_size, local_steps, batch_size or the model's size."
+        )
+    each = sum(
+        math.prod(v.shape) for v in initial(method.client_rules, problem.start[None]).values()
+    )
+    if (kept := config.replicates * problem.clients * each) > _LARGEST_TENSOR:
+        raise InputError(
+            f"the clients would keep {kept:,} numbers between rounds, over the limit of "
+            f"{_LARGEST_TENSOR:,}; lower replicates or the model's size, or keep no client state."
+        )
+    secret = (secret or Secret()) if config.secret else None
+    return bind(config, RandomDraws(problem, method, config.seed, config.replicates, secret))
+
+
+def bind(config: Config, draws: Draws) -> Simulator:
+    """Choose the engine and the size of a block. Neither depends on what is measured."""
+    problem, method, start = draws.problem, draws.method, draws.problem.start
+    usual = _BLOCK_MEGABYTES.get(start.device.type, _GPU_BLOCK_MEGABYTES)
+    numbers = (config.block_megabytes or usual) * 2**20 / start.element_size()
+    path = method.local_steps * len(start) / _PATH_ALLOWANCE
+    loops = config.engine == "loop" or (config.engine == "auto" and problem.prefers_loop)
+    fitting = max(1, int(numbers / max(problem.gradient_cost, path)))
+    return Simulator(
+        problem=problem,
+        method=method,
+        draws=draws,
+        engine=train_loop if loops else train_batched,
+        clients_at_once=1 if problem.one_at_a_time else fitting,
+    )
+
+
+def smallest_kept_share(problem: Problem, sparsity: float) -> float:
+    return min(kept_entries(n, sparsity) / n for n in problem.sizes)
