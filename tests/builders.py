@@ -11,7 +11,8 @@ import fedbound
 from fedbound._cli import app
 from fedbound.sim.algorithm.step import Watcher, step
 from fedbound.sim.config.file import parse_config
-from fedbound.sim.config.run import Config, Objective
+from fedbound.sim.config.objective import Objective
+from fedbound.sim.config.run import Config
 from fedbound.sim.measure.meter import simulate
 from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.problems.binding import prepare

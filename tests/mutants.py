@@ -76,7 +76,7 @@ FAULTS = {
         Sums.client_noise, OWN_NOISE, OWN_NOISE + "[:, :1]", "protocol-noise"
     ),
     "no noise for an empty cohort": Fault(
-        mechanism.noise_shares, " | (first & (members == 0))", "", "protocol-noise"
+        mechanism.noise_shares, " + (first & (members == 0))", "", "protocol-noise"
     ),
     "noise left out of the step": Fault(Sums.release, "noises.get(name, 0)", "0", "protocol-step"),
     "per-tensor clip": Fault(contribute, REMEMBER, PER_TENSOR, "eq14"),

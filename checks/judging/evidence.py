@@ -35,6 +35,9 @@ class Evidence:
     enumerated: bool  # a block holds every cohort and minibatch
     dtype: str  # of training
     clients: NDArray[np.int64] | None = None  # [replicate, round, slot], for a stored run
+    # If enumerated, the first slot of each kind of client. Slots of one kind are interchangeable,
+    # and only their sum means anything in an expectation. None if slot i is client i.
+    kinds: tuple[int, ...] | None = None
 
 
 class NotMeasured(Exception):

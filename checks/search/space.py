@@ -27,8 +27,9 @@ from fedbound.checks.search.ladders import (
     STRUCTURE,
     Ladder,
 )
+from fedbound.sim.config.objective import Objective
 from fedbound.sim.config.protocol import Protocol
-from fedbound.sim.config.run import Config, Objective
+from fedbound.sim.config.run import Config
 from fedbound.theory.assumptions import StepLimit
 
 Position = Mapping[str, int]

@@ -43,7 +43,8 @@ def noise_shares(present: Tensor, scale: Value) -> Tensor:
     """Each slot's part of the noise. An empty cohort needs it too, so its first slot has it."""
     members = present.sum(-1, keepdim=True)
     first = torch.arange(present.shape[-1], device=present.device) == 0
-    return (present | (first & (members == 0))) * (scale / members.clamp(min=1).double().sqrt())
+    adding = present + (first & (members == 0))
+    return adding.double().sqrt() * (scale / members.clamp(min=1).double().sqrt())
 
 
 class Sums:
@@ -75,7 +76,9 @@ class Sums:
         for name, (message, _, _) in sent.items():
             if name not in self._totals:
                 self._totals[name] = message.new_zeros((len(self._present), message.shape[-1]))
-            counted = message if members.is_cpu and members.all() else message * members[..., None]
+            counted = (
+                message if members.is_cpu and (members == 1).all() else message * members[..., None]
+            )
             self._totals[name][block.rows] += counted.sum(-2)
 
     def release(self) -> tuple[Tensor, Tensor, Tensors]:

@@ -17,7 +17,7 @@ from fedbound.sim.algorithm.draws import Purpose, generator
 from fedbound.sim.algorithm.problem import Constants, Evaluation, Indices, Local, Problem, Uniforms
 from fedbound.sim.compute.blocks import Gathered, blocks
 from fedbound.sim.compute.devices import upload
-from fedbound.sim.config.run import Objective
+from fedbound.sim.config.objective import Objective
 
 _Array = NDArray[np.float64]
 _Elementwise = Callable[[Tensor], Tensor]

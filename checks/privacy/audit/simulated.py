@@ -22,8 +22,9 @@ from fedbound.sim.algorithm.rules import Now, Own, ServerRule
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute.devices import threads
 from fedbound.sim.config.assemble import method_of
+from fedbound.sim.config.objective import Objective
 from fedbound.sim.config.protocol import Protocol
-from fedbound.sim.config.run import Config, Objective
+from fedbound.sim.config.run import Config
 from fedbound.sim.problems.binding import bind
 from fedbound.sim.problems.build import build_problem
 
