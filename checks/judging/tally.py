@@ -45,6 +45,8 @@ def tally(claim: Claim, evidence: Evidence, sides: Sides) -> Tally:
     if method in ("exact expectation", "sampled"):
         weighted = sums * evidence.weights[:, None, None, None]
         sums = weighted.reshape(len(sums), evidence.blocks, -1, *sums.shape[2:]).sum(2)
+        if evidence.kinds is not None and sums.shape[3] > 1:  # a slot alone is an order statistic
+            sums = np.add.reduceat(sums, evidence.kinds, axis=3)
     if method in ("path by path", "exact expectation"):
         sums = sums.reshape(len(sums), 1, -1)
     else:
@@ -80,19 +82,23 @@ def _rows(sides: Sides) -> Array:
 def _method(claim: Claim, evidence: Evidence, reads_noise: bool) -> Method:
     if not claim.expectation:
         return "path by path"
-    carries_over = claim.per == "run" and evidence.setting.T > 1
+    searched = evidence.clients is None  # any claim can read a later round, and so earlier noise
+    carries_over = (claim.per == "run" or searched) and evidence.setting.T > 1
     noisy = evidence.noised and (carries_over or reads_noise)
     return "exact expectation" if evidence.enumerated and not noisy else "sampled"
 
 
 def _pooled(sums: Array, evidence: Evidence) -> Array:
-    """Each block and round is a draw. Clients of one cohort are not independent, so they add up.
+    """Each block is a draw. Clients of one cohort are not independent, so they add up.
 
-    A round's expectation is given its start, so the rounds of a run form a martingale.
+    A round's expectation is given its start, so the rounds of a stored run form a martingale,
+    and each is a draw. In the search, which has blocks to spare, each is a cell.
     """
     together = sums.sum(3, keepdims=True)
-    if evidence.enumerated and sums.shape[3] > 1:  # slot i is client i
+    if evidence.enumerated and sums.shape[3] > 1:  # slot i is client i, or kind i
         together = np.concatenate([together, sums], axis=3)
+    if evidence.clients is None:
+        return together.reshape(len(sums), sums.shape[1], -1)
     return together.reshape(len(sums), sums.shape[1] * sums.shape[2], -1)
 
 
