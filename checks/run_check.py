@@ -24,10 +24,10 @@ from fedbound.theory.setting import Setting
 # A claim holds on a run only if its interval rules out a violation of this share of the sides.
 _MOST_DOUBT = 0.25
 _READINGS = 3  # of each claim: over the whole run, by round and by client
-_DOUBTS = {
-    "too few draws": f"an expectation takes {statistics.FEWEST_DRAWS} rounds or replicates",
-    "suspect": "it looks violated, but more rounds or replicates are needed to be sure",
-}
+_TOO_FEW = (
+    f"an expectation takes {statistics.FEWEST_DRAWS} rounds or replicates, "
+    "and only replicates count if it reads a later round"
+)
 
 
 def check_run(run: RunFolder, claims: Sequence[Claim]) -> Verdicts:
@@ -96,16 +96,18 @@ def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
     sides = evaluate(claim, evidence)
     if claim.hides_constant:
         return Result.of(claim, "inconclusive", reason="no single run can break an O(·) bound")
-    reading = _read(claim, evidence, sides)
     estimated = evidence.setting != proven and (
         claim.unmet(proven) is not None or rests_on(claim, evidence, proven)
     )
+    reading = _read(claim, evidence, sides, None if estimated else proven)
     verdict: Verdict = "holds"
     reason = ""
-    if reading.outcome in _DOUBTS:
-        verdict, reason = "inconclusive", _DOUBTS[reading.outcome]
-    elif reading.outcome == "broken" and estimated:
-        verdict, reason = "inconclusive", "violated, but the true constants may be larger"
+    if reading.outcome == "too few draws":
+        verdict, reason = "inconclusive", _TOO_FEW
+    elif reading.outcome != "kept" and estimated:
+        verdict, reason = "inconclusive", "it looks violated, but the true constants may be larger"
+    elif reading.outcome == "suspect":
+        verdict, reason = "inconclusive", reading.reason
     elif reading.outcome == "broken":
         verdict = "refuted"
     elif reading.doubt > _MOST_DOUBT:
@@ -123,22 +125,32 @@ def _judge(claim: Claim, evidence: Evidence, proven: Setting) -> Result:
     )
 
 
-def _read(claim: Claim, evidence: Evidence, sides: Sides) -> Reading:
-    """The whole run's reading, unless one round or one client plainly breaks the claim."""
-    whole = tally(claim, evidence, sides)
-    readings = [read(whole)]
-    if whole.method == "sampled" and claim.per != "run":
-        # These cells have few, skewed draws, for which Student's interval is too quick to suspect.
-        parts = map(read, narrower_tallies(whole, evidence, sides))
-        readings += [part for part in parts if part.outcome == "broken" or part.surprise > 10]
-    return max(readings, key=lambda r: (r.outcome == "broken", r.outcome == "suspect"))
+def _read(claim: Claim, evidence: Evidence, sides: Sides, proven: Setting | None) -> Reading:
+    """The whole run's reading, unless one round or one client plainly breaks the claim.
+
+    A suspicion is then put to the proof, if the claim needs only the `proven` constants.
+    """
+
+    def readings(evidence: Evidence, prove: bool) -> list[Reading]:
+        whole = tally(claim, evidence, sides, prove)
+        narrower = whole.method == "sampled" and claim.per != "run"
+        parts = narrower_tallies(whole, claim, evidence, sides) if narrower else ()
+        return [read(whole), *map(read, parts)]
+
+    whole, *parts = readings(evidence, prove=False)
+    if proven and any(r.outcome in ("suspect", "broken") for r in (whole, *parts)):
+        whole, *parts = readings(replace(evidence, setting=proven), prove=True)
+    # These cells have few, skewed draws, for which Student's interval is too quick to suspect.
+    parts = [part for part in parts if part.outcome == "broken" or part.surprise > 10]
+    return max([whole, *parts], key=lambda r: (r.outcome == "broken", r.outcome == "suspect"))
 
 
 def _vacuous(claim: Claim, evidence: Evidence) -> bool:
     # A bound on each round says something if it beats the trivial one in any of them.
     derived = replace(says_nothing(claim), expectation=claim.expectation and claim.per == "run")
     try:
-        return read(tally(derived, evidence, evaluate(derived, evidence))).outcome == "kept"
+        sides = evaluate(derived, evidence)
+        return read(tally(derived, evidence, sides, prove=False)).outcome == "kept"
     except OutOfScope:  # the trivial bound needs a constant that this problem lacks
         return False
 

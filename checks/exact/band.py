@@ -93,6 +93,20 @@ class Band:
         return float(widths.max()) if telling.any() else math.inf
 
 
+def _bernstein_margin(samples: Array, span: Array) -> Array:
+    """Half-widths of empirical Bernstein intervals (Maurer and Pontil), at the refutation level.
+
+    The `span` of a draw is assumed, not proven: docs/statistics.md says when that matters.
+    """
+    draws, cells = samples.shape
+    if draws < statistics.FEWEST_DRAWS_TO_REFUTE:
+        return np.full(cells, np.inf)
+    log_odds = math.log(4 * cells / statistics.REFUTATION_LEVEL)
+    span = np.maximum(np.ptp(samples, axis=0), span)
+    spread = np.sqrt(2 * samples.var(0, ddof=1) * log_odds / draws)
+    return spread + 7 * span * log_odds / (3 * (draws - 1))
+
+
 class Forecast:
     """A config's exact prediction. Raises OutOfScope if it has none."""
 
@@ -150,7 +164,7 @@ class Forecast:
             margin = statistics.student_margin(cells).reshape(shape)
             # Cohorts multiply the error, so the mean can come to rest on paths too rare to be
             # drawn: those that stay as far out as any path has been.
-            sure_margin = statistics.bernstein_margin(cells, samples.largest.ravel()).reshape(shape)
+            sure_margin = _bernstein_margin(cells, samples.largest.ravel()).reshape(shape)
             if draws * s.P < statistics.FEWEST_DRAWS_TO_REFUTE * s.N:  # a round may miss a client
                 sure_margin = np.full(shape, np.inf)
         return Band(

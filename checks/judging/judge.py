@@ -1,5 +1,6 @@
 """From a tally to a reading: exactly where that is possible, else with an interval."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from fedbound.checks.judging import statistics
 from fedbound.checks.judging.tally import Method, Tally
 
 Outcome = Literal["kept", "suspect", "broken", "too few draws"]
+_MOST_BETS = 4  # on the most suspect cells
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,7 @@ class Reading:
     sure_tightness: float | None  # the same, at the interval's lower end
     signed: bool  # some right side is negative, so that a ratio means nothing
     sequence: list[dict[str, float]] = field(default_factory=list)
+    reason: str = ""  # why a suspicion could not be proved, with what was seen
 
     @property
     def rhs(self) -> float:
@@ -42,9 +45,9 @@ def read(counted: Tally) -> Reading:
     rounding, lhs, *terms = sums[1:].mean(1) / mass
     rhs = np.sum(terms, axis=0)
     sampled = counted.method.startswith("sampled")
-    margin = sure_margin = np.zeros_like(lhs)
+    margin = np.zeros_like(lhs)
     if sampled:
-        margin, sure_margin = statistics.margins(sums[2], sums[3:].sum(0), counted.swing) / mass
+        margin = statistics.margin(sums[2], sums[3:].sum(0), counted.swing) / mass
     excess = (np.abs(lhs - rhs) if counted.equality else lhs - rhs) - rounding
 
     size = np.abs(lhs) + np.abs(terms).sum(0)
@@ -54,11 +57,21 @@ def read(counted: Tally) -> Reading:
     candidates = np.ones_like(telling)
     if sampled and draws < statistics.FEWEST_DRAWS:
         outcome = "too few draws"
-    elif (excess > sure_margin).any() and counted.method != "sampled along the run":
-        outcome, candidates = "broken", excess > sure_margin
     elif (excess > margin).any():
-        outcome, candidates = "suspect", excess > margin
+        outcome, candidates = "suspect" if sampled else "broken", excess > margin
+    cells, above = np.flatnonzero(occurs.any(0)), lhs > rhs
+    surprise = excess / np.where(margin > 0, margin, np.inf)
+    if outcome == "suspect" and draws >= statistics.FEWEST_DRAWS_TO_REFUTE:
+        order = np.lexsort((-surprise, margin > 0, ~candidates))
+        for k in order[: min(_MOST_BETS, candidates.sum())]:
+            if _bet_is_won(counted, cells[k], above[k]):
+                outcome, candidates = "broken", np.arange(len(lhs)) == k
+                break
     worst = int(np.where(candidates, scores, -2).argmax())
+    reason = ""
+    if outcome == "suspect":
+        seen = f"{lhs[worst]:.4g} ± {margin[worst]:.2g} against {rhs[worst]:.4g} in {draws:,} draws"
+        reason = f"it looks violated ({seen}), but {_lacking(counted, cells[worst], above[worst])}"
     score = round(float(scores[worst]), 9)
     if counted.equality and telling[worst]:  # an equality has no slack to steer by
         score = max(score, 0.0)
@@ -76,8 +89,28 @@ def read(counted: Tally) -> Reading:
         cases=draws if sampled else len(lhs),
         score=score,
         doubt=float(np.where(telling, (excess + margin) / np.where(telling, size, 1), 0).max()),
-        surprise=float((excess / np.where(margin > 0, margin, np.inf)).max()),
+        surprise=float(surprise.max()),
         tightness=tightness[0],
         sure_tightness=tightness[1],
         signed=bool((rhs < -rounding - margin).any()),
+        reason=reason,
     )
+
+
+def _bet_is_won(counted: Tally, cell: int, above: bool) -> bool:
+    """Draws without a case count too, since which they are is not known in advance."""
+    if (floors := counted.floors) is None:
+        return False
+    _, rounding, lhs, *terms = counted.sums[:, :, cell]
+    gaps, side = (lhs - sum(terms)) * (1 if above else -1), np.s_[int(not above), :, cell]
+    wealth = statistics.log_wealth(gaps, rounding, floors.depth[side], floors.tail[side])
+    bets = counted.sums.shape[2] * (2 if counted.equality else 1)
+    return wealth >= math.log(bets / statistics.REFUTATION_LEVEL)
+
+
+def _lacking(counted: Tally, cell: int, above: bool) -> str:
+    floors = counted.floors
+    if floors is None or np.isfinite(floors.depth[int(not above), :, cell]).any():
+        return "more draws are needed to rule out chance and rare outcomes"
+    side, why = "lower" if above else "upper", floors.obstacle and f" ({floors.obstacle})"
+    return f"lhs − rhs has no proven {side} bound{why}, so a rare outcome could decide the mean"

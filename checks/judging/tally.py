@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -10,9 +11,12 @@ import numpy as np
 from fedbound.checks.judging import statistics
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.evidence import Array, Evidence
+from fedbound.checks.judging.ranges.floors import Floors, floors_of, leading_blocks
+from fedbound.checks.judging.ranges.reach import Reach, reach_of
 from fedbound.checks.judging.sides import Sides
 
 _LARGEST_TALLY = 2**26
+_BLOCKS_FOR_REACH = 8
 
 Method = Literal[
     "path by path", "exact expectation", "sampled", "sampled along the run", "sequence"
@@ -32,46 +36,60 @@ class Tally:
     method: Method
     equality: bool
     swing: float
+    reach: Reach
+    floors: Floors | None = None  # without which no sample refutes
 
 
-def tally(claim: Claim, evidence: Evidence, sides: Sides) -> Tally:
-    sums = _rows(sides)
-    few_runs = evidence.blocks < statistics.FEWEST_DRAWS
-    method = _method(claim, evidence, sides.noisy)
-    if claim.per == "run" and method == "sampled" and few_runs:
-        method, sums = "sampled along the run", sums.mean(1, keepdims=True)
-    elif claim.per == "run":
-        sums = sums.mean(2, keepdims=True)
-    if method in ("exact expectation", "sampled"):
-        weighted = sums * evidence.weights[:, None, None, None]
-        sums = weighted.reshape(len(sums), evidence.blocks, -1, *sums.shape[2:]).sum(2)
-        if evidence.kinds is not None and sums.shape[3] > 1:  # a slot alone is an order statistic
-            sums = np.add.reduceat(sums, evidence.kinds, axis=3)
-    if method in ("path by path", "exact expectation"):
-        sums = sums.reshape(len(sums), 1, -1)
-    else:
-        sums = _pooled(sums, evidence)
+def tally(claim: Claim, evidence: Evidence, sides: Sides, prove: bool = True) -> Tally:
+    """Without `prove` it is much cheaper, but is only good for raising a suspicion."""
+    method, stored = _method(claim, evidence, sides.noisy), evidence.clients is not None
+    reach: Reach = "own round"
+    if prove and (method == "sampled" or (stored and claim.expectation and evidence.noised)):
+        some = leading_blocks(evidence, _BLOCKS_FOR_REACH)
+        reach = reach_of(claim, some, sides.cases.any((0, 2, 3)))
+        method = "sampled" if reach == "any round" else method
+    if claim.per == "run" and method == "sampled" and evidence.blocks < statistics.FEWEST_DRAWS:
+        method = "sampled along the run"
+    pool = partial(_pooled, claim, method, stored and reach != "any round")
+    sums, proved = pool(evidence, _rows(sides)), prove and method == "sampled"
     return Tally(
         sums=sums,
         names=tuple(sides.terms),
         method=method,
         equality=sides.equality,
         swing=sides.swing * sides.cases.shape[2],
+        reach=reach,
+        floors=floors_of(claim, evidence, sides, reach, sums, pool) if proved else None,
     )
 
 
-def narrower_tallies(whole: Tally, evidence: Evidence, sides: Sides) -> Iterator[Tally]:
+def narrower_tallies(
+    whole: Tally, claim: Claim, evidence: Evidence, sides: Sides
+) -> Iterator[Tally]:
     """A stored run by round and by client, since its overall mean can hide a violation in one."""
+    if whole.reach == "any round":
+        return
     sums = _rows(sides)
     rows, replicates, rounds, slots, steps = sums.shape
+    floors = partial(floors_of, claim, evidence, sides, whole.reach)
+
+    def by_round(_: Evidence, values: Array) -> Array:
+        return values.sum(3).reshape(len(values), replicates, -1)
+
+    def for_any_client(_: Evidence, depths: Array) -> Array:
+        return np.tile(depths.max(3).reshape(len(depths), -1, steps), evidence.setting.N)
+
     if replicates >= statistics.FEWEST_DRAWS:
-        yield replace(whole, sums=sums.sum(3).reshape(rows, replicates, -1))
+        part = by_round(evidence, sums)
+        yield replace(whole, sums=part, floors=whole.floors and floors(part, by_round))
     shape = (rows, replicates, rounds, evidence.setting.N, steps)
     if slots > 1 and evidence.clients is not None and math.prod(shape) <= _LARGEST_TALLY:
         by_client = np.zeros(shape)
         r, t, slot = np.nonzero(evidence.present[..., 0])
         by_client[:, r, t, evidence.clients[r, t, slot]] = sums[:, r, t, slot]
-        yield replace(whole, sums=by_client.reshape(rows, replicates * rounds, -1))
+        part = by_client.reshape(rows, replicates * rounds, -1)
+        proven = whole.floors and floors(part, for_any_client, together=False)
+        yield replace(whole, sums=part, floors=proven)
 
 
 def _rows(sides: Sides) -> Array:
@@ -88,21 +106,37 @@ def _method(claim: Claim, evidence: Evidence, reads_noise: bool) -> Method:
     return "exact expectation" if evidence.enumerated and not noisy else "sampled"
 
 
-def _pooled(sums: Array, evidence: Evidence) -> Array:
-    """Each block is a draw. Clients of one cohort are not independent, so they add up.
+def _pooled(
+    claim: Claim, method: Method, martingale: bool, evidence: Evidence, sums: Array
+) -> Array:
+    """From [row, replicate, round, client, step] to [row, draw, cell].
 
-    A round's expectation is given its start, so the rounds of a stored run form a martingale,
-    and each is a draw. In the search, which has blocks to spare, each is a cell.
+    Each block is a draw, and each round a cell, unless the rounds are taken as a `martingale`:
+    a round's expectation is given its start. Clients of a cohort are not independent, so they add.
     """
+    rows = len(sums)
+    if claim.per == "run":
+        sums = sums.mean(1 if method == "sampled along the run" else 2, keepdims=True)
+    if method in ("exact expectation", "sampled"):
+        weighted = sums * evidence.weights[:, None, None, None]
+        sums = weighted.reshape(rows, evidence.blocks, -1, *sums.shape[2:]).sum(2)
+        if evidence.kinds is not None and sums.shape[3] > 1:  # a slot alone is an order statistic
+            sums = np.add.reduceat(sums, evidence.kinds, axis=3)
+    if method in ("path by path", "exact expectation"):
+        return sums.reshape(rows, 1, -1)
     together = sums.sum(3, keepdims=True)
     if evidence.enumerated and sums.shape[3] > 1:  # slot i is client i, or kind i
         together = np.concatenate([together, sums], axis=3)
-    if evidence.clients is None:
-        return together.reshape(len(sums), sums.shape[1], -1)
-    return together.reshape(len(sums), sums.shape[1] * sums.shape[2], -1)
+    by_round = martingale or method == "sampled along the run"
+    return together.reshape(rows, sums.shape[1] * (sums.shape[2] if by_round else 1), -1)
 
 
 def merge(tallies: Sequence[Tally]) -> Tally:
     """The draws of several independent tallies of one instance."""
-    sums = np.concatenate([part.sums for part in tallies], axis=1)
-    return replace(tallies[0], sums=sums, swing=max(part.swing for part in tallies))
+    floors = [part.floors for part in tallies if part.floors]
+    return replace(
+        tallies[0],
+        sums=np.concatenate([part.sums for part in tallies], axis=1),
+        swing=max(part.swing for part in tallies),
+        floors=Floors.joined(floors) if len(floors) == len(tallies) else None,
+    )

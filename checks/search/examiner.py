@@ -37,7 +37,7 @@ class Examiner:
         counted, evidence = self._tally(experiment, experiment.config.seed, 1, shakes=1)
         reading = read(counted)
         if reading.outcome in ("suspect", "broken"):  # more shakes can only widen the allowance
-            reading = read(tally(self.claim, evidence, evaluate(self.claim, evidence)))
+            reading = read(tally(self.claim, evidence, evaluate(self.claim, evidence), prove=False))
         if self.claim.hides_constant:
             return rates.examine(self.claim, experiment.config, reading, evidence), evidence
         if reading.method == "sampled" and reading.outcome == "broken":
@@ -99,4 +99,4 @@ class Examiner:
             self.has_trivial |= sides.has_trivial
             self._noisy |= sides.noisy
             if noisy or not self._noisy:
-                return tally(claim, evidence, sides), evidence
+                return tally(claim, evidence, sides, prove=effort > 1), evidence

@@ -124,7 +124,7 @@ def test_a_violation_in_the_first_rounds_is_not_averaged_away(tmp_path):
 def test_a_violation_by_one_client_is_not_averaged_away(tmp_path):
     short = claim("short", per="client", expectation=True)(lambda m, s: at_most(m.update_norm, 0.2))
     tables = separable(
-        [[3], [0.1], [0.1]], start=[100], gradient_noise=[0.01], local_lr=0.1, rounds=60
+        [[3], [0.1], [0.1]], start=[100], gradient_noise=[0.01], local_lr=0.1, rounds=80
     )
     (result,) = checked(tables, tmp_path, [short]).claims
     assert (result.verdict, result.lhs) == ("refuted", pytest.approx(0.3, abs=0.001))

@@ -1,5 +1,7 @@
 """False alarms and power of the sampled verdicts."""
 
+import os
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -7,6 +9,7 @@ from scipy import stats
 from fedbound.checks.counterexample import judge_instance
 from fedbound.checks.falsify import false_alarm_level
 from fedbound.checks.judging import statistics
+from fedbound.checks.judging.ranges.shell import LEVELS
 from fedbound.checks.search.examiner import Examiner
 from fedbound.checks.search.experiment import Experiment
 from fedbound.checks.selection import MOST_CLAIMS
@@ -15,6 +18,7 @@ from fedbound.sim.config.file import parse_config
 from builders import CLAIMS, separable
 from mutants import FAULTS, planted
 
+TRIALS = 1000 if os.environ.get("FEDBOUND_ALL_TRIALS") else 100
 NOISY = {"noise_multiplier": 1, "local_lr": 0.25, "sampling": "poisson", "cohort_size": 4}
 TWELVE = [[1 + i / 4] for i in range(12)]
 
@@ -25,25 +29,31 @@ def test_student_margin_is_scipys_interval():
     assert statistics.student_margin(samples) == pytest.approx([high])
 
 
-@pytest.mark.parametrize("draws", [32, 200])
-def test_skewed_draws_leave_students_interval_but_never_bernsteins(draws):
-    trials = np.random.default_rng(0).chisquare(1, (draws, 100_000)) - 1
-    means, errors = np.abs(trials.mean(0)), stats.sem(trials)
-    assert (means > stats.t.isf(5e-7, draws - 1) * errors).sum() > 2  # nominally 0.1
-    widest = [
-        statistics.bernstein_margin(trials[:, [i]])[0] for i in np.argsort(-means / errors)[:500]
-    ]
-    assert (means[np.argsort(-means / errors)[:500]] < widest).all()
+def test_a_fair_bet_keeps_a_mean_wealth_of_one():
+    """Over every outcome of twelve draws that are −1 or, one time in five, 4."""
+    wins, zeros = np.arange(13), np.zeros(12)
+    gaps = np.where(np.arange(12) < wins[:, None], 4.0, -1.0)
+    wealths = np.exp([statistics.log_wealth(row, zeros, zeros + 1, zeros) for row in gaps])
+    assert stats.binom.pmf(wins, 12, 0.2) @ wealths == pytest.approx(1)
+
+
+@pytest.mark.parametrize("draws", [32, 10**6])
+def test_the_tail_pays_for_what_the_floor_cuts_off(draws):
+    levels = np.array(LEVELS)  # −D is exponential, so that its depths are the levels
+    floor, tail = statistics.floor_and_tail(LEVELS, levels[:, None], draws)[:, 0]
+    assert np.exp(-floor) <= tail < 6 * np.exp(-floor)
+    unbounded = np.append(levels[:-1], np.inf)[:, None]
+    assert statistics.floor_and_tail(LEVELS, unbounded, draws)[0] == np.inf
 
 
 @pytest.mark.parametrize("claim_id", ["eq14", "eq19"])
-def test_true_equalities_raise_no_alarm_in_a_thousand_trials(claim_id):
+def test_true_equalities_raise_no_alarm(claim_id):
     base, examiner = (
         Experiment(parse_config(separable(TWELVE, **NOISY))),
         Examiner(CLAIMS[claim_id]),
     )
     outcomes = []
-    for seed in range(1000):
+    for seed in range(TRIALS):
         experiment = base.varied(base.config.protocol, seed)
         reading = examiner.look(experiment)[0]
         assert reading.method == "sampled"
@@ -52,7 +62,7 @@ def test_true_equalities_raise_no_alarm_in_a_thousand_trials(claim_id):
                 examiner.confirm(experiment, reading) if reading.outcome != "kept" else reading
             ).outcome
         )
-    assert outcomes == ["kept"] * 1000
+    assert outcomes == ["kept"] * TRIALS
     assert examiner.confirmations <= 6  # about one first look in a thousand is suspect
 
 
@@ -67,9 +77,8 @@ def test_a_two_percent_error_in_the_noise_is_caught():
 
 def test_draws_that_never_varied_cannot_rule_out_a_rare_event():
     never, chance = np.zeros((10_000, 1)), np.full((10_000, 1), 1e-9)
-    assert np.isinf(statistics.margins(never, chance, swing=0)).all()
-    narrow, wide = statistics.margins(1 - never, 1 - chance, swing=0)
-    assert 1e-9 < narrow < wide < 0.02
+    assert np.isinf(statistics.margin(never, chance, swing=0)).all()
+    assert 1e-9 < statistics.margin(1 - never, 1 - chance, swing=0) < 0.002
 
 
 def test_the_false_alarm_level_of_any_verify_is_under_one_in_a_million():

@@ -39,7 +39,6 @@ def eq19(m: Measurements, s: Setting) -> Comparison:
     return equal(
         m.cohort_alignment,
         theory.eq19(uneven_part=m.uneven_alignment, even_part=m.even_alignment),
-        swing=m.grad_norm * m.mean_sent_norm * s.N / s.P,  # one rare client can carry the mean
     )
 
 

@@ -14,7 +14,7 @@ _SOURCE = "The protocol"
 @claim("protocol-cohort", source=_SOURCE, expectation=True)
 def cohort(m: Measurements, s: Setting) -> Comparison:
     """E|cohort| = P"""
-    return equal(m.cohort_size, s.P, swing=1)
+    return equal(m.cohort_size, s.P)
 
 
 @claim("protocol-steps", source=_SOURCE, per="client")

@@ -2,7 +2,7 @@
 
 from fedbound import theory
 from fedbound.checks.judging.claim import Comparison, at_most, claim
-from fedbound.checks.judging.evidence import Array, Measurements
+from fedbound.checks.judging.evidence import Measurements
 from fedbound.theory import Setting
 
 _REPAIRED = (theory.SMOOTH, theory.BOUNDED_BELOW, theory.REPAIRED_STEP)
@@ -19,13 +19,7 @@ _SOURCE = "Theorem 2, repaired"
 def theorem2_round(m: Measurements, s: Setting) -> Comparison:
     """E f(x_{t+1}) − f(x_t) ≤ −c‖∇f‖²/2 + c‖b‖²/2 + L_f η_g² V/2 + Hη_g²σ²S²/(2P²)"""
     bound = theory.round_repaired(s, grad_sq=m.grad_norm**2, bias_sq=m.bias_sq, variance=m.variance)
-    return at_most(m.next_loss - m.loss, bound, swing=_rare_client(m, s))
-
-
-def _rare_client(m: Measurements, s: Setting) -> Array:
-    """The most that the choice of cohort can change f or the bound: ‖A‖ ≤ N·mean‖Δ‖/P."""
-    step = s.eta_g * m.mean_sent_norm * s.N / s.P
-    return step * (m.grad_norm + s.L_f * step)
+    return at_most(m.next_loss - m.loss, bound)
 
 
 @claim(
@@ -41,8 +35,7 @@ def theorem2_repaired(m: Measurements, s: Setting) -> Comparison:
     bound = theory.theorem2_repaired(
         s, first_loss=m.loss[:, :1], bias_sq=m.bias_sq, variance=m.variance
     )
-    swing = m.grad_norm**2 + _rare_client(m, s) / s.c
-    return at_most(m.grad_norm**2, bound, trivial=s.G**2, swing=swing)
+    return at_most(m.grad_norm**2, bound, trivial=s.G**2)
 
 
 @claim("theorem2-bias", source=_SOURCE, expectation=True, assumes=[theory.SMOOTH, *_FROM_CONSTANTS])
