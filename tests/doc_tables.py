@@ -7,7 +7,7 @@ import fedbound
 from fedbound import theory
 from fedbound.analysis.sweep.results import MEASURES, TEXTS
 from fedbound.sim.config.file import sections
-from fedbound.sim.config.options import Schedule
+from fedbound.sim.config.options import ScheduleTable
 from fedbound.sim.measure.catalogue import QUANTITIES, VECTORS
 from fedbound.sim.measure.quantity import Detail
 from fedbound.theory.assumptions import Condition
@@ -82,7 +82,7 @@ def config():
 
 
 def schedule():
-    return keys(Schedule)
+    return keys(ScheduleTable)
 
 
 def regenerated(text):

@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from fedbound.sim.config.file import parse_config, parse_section, sections
 from fedbound.sim.config.given import named
+from fedbound.sim.config.options import ScheduleTable
 from fedbound.sim.config.run import Config
 from fedbound.sim.config.section import Count, Section
 from fedbound.sim.errors import InputError
@@ -31,6 +32,8 @@ _KEYS = [
     for key, declared in schema.model_fields.items()
     if declared.description and key not in ("format", "sweep") and table != "counterexample"
 ]
+# A key of a table within [protocol].
+_INNER = re.compile(r"(?i)((?:protocol\.)?(?:algorithm_options|\w+_schedule))\.(\w+)")
 _NOISE_KEYS = {"protocol.noise_multiplier", "protocol.target_epsilon"}
 
 
@@ -81,7 +84,7 @@ class Grid(BaseModel):
     def point(self, variant: str, values: Values, folder: Path) -> Point:
         """Relative paths start at `folder`."""
         tables: dict[str, Any] = {}
-        for dotted, value in _overridden(self.base, values).items():
+        for dotted, value in _gathered(_overridden(self.base, values)).items():
             table, _, key = dotted.rpartition(".")
             (tables.setdefault(table, {}) if table else tables)[key] = value
         try:
@@ -100,6 +103,17 @@ def _overridden(old: Values, new: Values) -> Values:
     """Either way of setting the noise takes the other's place."""
     replaced = _NOISE_KEYS - new.keys() if _NOISE_KEYS & new.keys() else set()
     return {key: value for key, value in old.items() if key not in replaced} | new
+
+
+def _gathered(values: Values) -> Values:
+    """With each key of an inner table put into that table."""
+    whole = {key: value for key, value in values.items() if not _INNER.fullmatch(key)}
+    for key, value in values.items():
+        if inner := _INNER.fullmatch(key):
+            table = whole.get(inner[1]) or {}
+            table = ScheduleTable.in_full(table) if inner[1].endswith("_schedule") else table
+            whole[inner[1]] = table | {inner[2]: value} if isinstance(table, dict) else table
+    return whole
 
 
 def crossed(axes: Axes) -> list[Values]:
@@ -146,7 +160,7 @@ def parse_grid(tables: Mapping[str, Any]) -> Grid:
 
 def _adopt(grid: Grid, tune: Tune) -> None:
     """Every variant gets the same number of trials, or a comparison of them would be unfair."""
-    grid.tuned = list(dict.fromkeys(_full_key(key.strip().lower(), grid.base) for key in tune.keys))
+    grid.tuned = list(dict.fromkeys(_full_key(_lower(key), grid.base) for key in tune.keys))
     for key in grid.tuned:
         if key not in grid.swept or key in ("seed", "data.split_seed", "data.validation_fraction"):
             cure = "Remove it" if key in grid.swept else "Give it a list of values under [sweep]"
@@ -197,15 +211,23 @@ def _once(pairs: Iterable[tuple[str, Any]]) -> Values:
     return values
 
 
+def _lower(key: str) -> str:
+    """But for the name of an algorithm's argument."""
+    inner = _INNER.fullmatch(key.strip())
+    if inner and inner[1].lower().endswith("algorithm_options"):
+        return f"{inner[1].lower()}.{inner[2]}"
+    return key.strip().lower()
+
+
 def _lowered(table: Mapping[str, Any]) -> Values:
-    return _once((key.strip().lower(), value) for key, value in table.items())
+    return _once((_lower(key), value) for key, value in table.items())
 
 
-def _flat(tables: Values) -> Values:
+def _flat(tables: Values, only_inner: bool = False) -> Values:
     def pairs() -> Iterator[tuple[str, Any]]:
         for name, value in tables.items():
-            if isinstance(value, dict):
-                yield from ((f"{name}.{key}", inner) for key, inner in _lowered(value).items())
+            if isinstance(value, dict) and (not only_inner or _INNER.fullmatch(f"{name}.key")):
+                yield from ((_lower(f"{name}.{k.strip()}"), inner) for k, inner in value.items())
             else:
                 yield name, value
 
@@ -215,7 +237,7 @@ def _flat(tables: Values) -> Values:
 def _axes(table: Values, base: Values) -> Axes:
     axes = _once(
         (_full_key(key, base), values if isinstance(values, list) else [values])
-        for key, values in _flat(table).items()
+        for key, values in _flat(_flat(table), only_inner=True).items()
     )
     for key, values in axes.items():
         spelt = {v if isinstance(v, int | float) else json.dumps(v).lower() for v in values}
@@ -226,6 +248,8 @@ def _axes(table: Values, base: Values) -> Axes:
 
 def _full_key(key: str, base: Values) -> str:
     """A key may leave out its table."""
+    if inner := _INNER.fullmatch(key):
+        return f"{_full_key(inner[1], base)}.{inner[2]}"
     unused = "data." if any(name.startswith("objective.") for name in base) else "objective."
     for name in _KEYS:
         if name == key or (name.endswith(f".{key}") and not name.startswith(unused)):

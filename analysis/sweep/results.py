@@ -122,8 +122,10 @@ def _value(grid: Grid, point: Point, key: str) -> Any:
     """As the run had it, which for a key that its variant leaves alone may be the default."""
     if point.config is None:
         return (grid.base | point.values).get(key, 0 if key == "seed" else None)
-    table, _, name = key.rpartition(".")
-    return getattr(getattr(point.config, table, point.config), name, None)
+    value: Any = point.config
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else getattr(value, name, None)
+    return value
 
 
 def _text(value: Any) -> str:

@@ -8,10 +8,10 @@ from fedbound.checks.privacy.target import meeting_target
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.rules import Release, overrides
 from fedbound.sim.config.assemble import method_of
+from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.accounting import Mechanism
-from fedbound.theory.privacy.calibration import NOISE_RANGE
 
 # A field that is not listed here may matter to privacy, for all that the accountant knows.
 _ARGUED = {
@@ -25,6 +25,7 @@ _ARGUED = {
     Release: {"bound", "offset", "norm", "noise_multiplier"},
 }
 _TRUSTED_RULES = "fedbound.sim.algorithm."  # each is built in, or shows a user's rule one client
+_DRAFT = 1e-9  # a σ that any messages' own multipliers leave room for
 
 
 class NoArgument(Exception):
@@ -91,15 +92,21 @@ def calibrated(config: Config, clients: int) -> Config:
     if protocol.target_epsilon is None:
         return config
 
-    def with_noise(sigma: float) -> Config:
-        resolved = protocol.model_copy(update={"noise_multiplier": sigma, "target_epsilon": None})
-        return config.model_copy(update={"protocol": resolved})
+    def with_noise(sigma: float, **more: float) -> Protocol:
+        keys = {"noise_multiplier": sigma, "target_epsilon": None}
+        return protocol.model_copy(update=keys | more)
 
-    try:
-        draft = account(method_of(with_noise(NOISE_RANGE[0]).protocol), clients)
+    try:  # σ covers all the messages together, however they share it
+        draft = account(method_of(with_noise(_DRAFT, count_noise=1)), clients)
     except NoArgument as reason:
         raise InputError(
             f"no noise can meet target_epsilon, since {reason}. Give noise_multiplier instead, for "
             "a run that is not private."
         ) from None
-    return with_noise(meeting_target(draft, protocol).noise_multiplier)
+    resolved = with_noise(meeting_target(draft, protocol).noise_multiplier)
+    try:
+        method_of(resolved)
+    except InputError as error:
+        needs = f"target_epsilon = {protocol.target_epsilon:g} needs σ = {resolved.sigma:g}"
+        raise InputError(f"{needs}, but {error}") from None
+    return config.model_copy(update={"protocol": resolved})

@@ -1,5 +1,6 @@
 """All that a round does, as one value. `step` reads nothing else, and nor does the accountant."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
@@ -85,9 +86,10 @@ def with_noise(releases: Mapping[str, Release], sigma: float) -> dict[str, Relea
     bounded = [r for name, r in releases.items() if r.bound != "none" or name == UPDATE]
     left = 1 - sum((sigma / r.noise_multiplier) ** 2 for r in bounded if r.noise_multiplier)
     if left <= 0:
+        short = math.sqrt(1 - left)
         raise InputError(
             f"the other messages' own noise multipliers use up all that σ = {sigma:g} allows, and "
-            "leave the update none. Raise them, or lower σ."
+            f"leave the update none. Multiply them by over {short:.3g}, such as {2 * short:.3g}."
         )
     shared = sigma * (sum(r.noise_multiplier is None for r in bounded) / left) ** 0.5
     return {

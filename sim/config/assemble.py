@@ -74,7 +74,7 @@ def _parts(p: Protocol) -> Iterator[Algorithm]:
         yield Algorithm(server=Adam(p.server_betas[0], p.server_betas[1], p.server_eps))
 
 
-def _schedule(own: options.Schedule, p: Protocol) -> Schedule:
+def _schedule(own: options.ScheduleTable, p: Protocol) -> Schedule:
     by_step = own.per == "step"
     whole = p.rounds * (p.local_steps if by_step else 1) if own.spans_the_run else 1
     return Schedule(
@@ -91,7 +91,7 @@ def name_of(given: options.Options) -> str:
     """The same for two sets of options only if they are one algorithm. Empty if it is plain."""
 
     def shown(key: str, value: Any) -> str:
-        if isinstance(value, options.Schedule):
+        if isinstance(value, options.ScheduleTable):
             keys = value.model_dump(exclude_defaults=True).items()
             return f"{key} = {{{', '.join(shown(*pair) for pair in keys)}}}"
         own = own_algorithm(given) if key == "algorithm" else None

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from fedbound.sim.config.data import DIGITS
 from fedbound.sim.config.given import in_memory
-from fedbound.sim.config.options import Options, Schedule
+from fedbound.sim.config.options import Options, ScheduleTable
 from fedbound.sim.config.run import MODEL_KINDS, Config
 from fedbound.sim.config.section import Section
 from fedbound.sim.errors import InputError
@@ -144,7 +144,7 @@ def _explain(error: Mapping[str, Any]) -> str:
 def _suggest(table: str, key: str) -> str:
     keys = {name: list(schema.model_fields) for name, schema in sections()}
     if table.endswith("_schedule"):
-        keys = {table: list(Schedule.model_fields)}
+        keys = {table: list(ScheduleTable.model_fields)}
     for name, known in keys.items():
         if key in known:
             return f"Move it under [{name}]." if name else "Move it above the first [table]."

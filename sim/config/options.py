@@ -23,7 +23,7 @@ _SWITCHES = {
 }
 
 
-class Schedule(Section):
+class ScheduleTable(Section):
     shape: Annotated[
         Literal["constant", "linear", "cosine", "exponential", "inverse", "inverse_sqrt"], AnyCase
     ] = Field(
@@ -56,6 +56,10 @@ class Schedule(Section):
     @model_validator(mode="before")
     @classmethod
     def _in_short(cls, given: Any) -> Any:
+        return cls.in_full(given)
+
+    @staticmethod
+    def in_full(given: Any) -> Any:
         if isinstance(given, str):
             return {"shape": given}
         return {"factors": given} if isinstance(given, list | tuple) else given
@@ -92,9 +96,9 @@ class Options(Section):
         le=1e12,
         description="the noise on their count, which must exceed σ/2; default P/20, or 0 if σ is",
     )
-    local_lr_schedule: Schedule | None = _schedule_of("local_lr")
-    server_lr_schedule: Schedule | None = _schedule_of("server_lr")
-    clip_norm_schedule: Schedule | None = _schedule_of("clip_norm")
+    local_lr_schedule: ScheduleTable | None = _schedule_of("local_lr")
+    server_lr_schedule: ScheduleTable | None = _schedule_of("server_lr")
+    clip_norm_schedule: ScheduleTable | None = _schedule_of("clip_norm")
     algorithm: Reference | None = Field(
         default=None, description="`file.py:name`: [your own](algorithms.md#your-own-algorithm)"
     )
@@ -103,7 +107,7 @@ class Options(Section):
     )
 
     @property
-    def schedules(self) -> dict[str, Schedule]:
+    def schedules(self) -> dict[str, ScheduleTable]:
         return {name: own for name in SCHEDULED if (own := getattr(self, f"{name}_schedule"))}
 
     @property

@@ -213,6 +213,9 @@ def privacy(
         float | None, typer.Option(metavar="E", help="Find the least noise for this ε.")
     ] = None,
     sampling: Annotated[Sampling, typer.Option(case_sensitive=False)] = Sampling.poisson,
+    client_state: Annotated[
+        bool, typer.Option("--client-state", help="Clients keep state, as with error feedback.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Compute a run's ε from its noise, or its noise from a target ε."""
@@ -225,6 +228,7 @@ def privacy(
             noise_multiplier=noise_multiplier,
             target_epsilon=target_epsilon,
             sampling=sampling.value,
+            client_state=client_state,
         )
     if json:
         print(guarantee.model_dump_json(indent=2))

@@ -40,8 +40,13 @@ def privacy(
     noise_multiplier: float | None = None,
     target_epsilon: float | None = None,
     sampling: Literal["poisson", "fixed"] = "poisson",
+    client_state: bool = False,
 ) -> Privacy:
-    """The ε that a run with this noise would report, or the least noise for a target ε."""
+    """The ε that a run with this noise would report, or the least noise for a target ε.
+
+    `client_state` says that clients keep state between rounds, as with error feedback. Fixed-size
+    cohorts then get no credit for sampling.
+    """
     protocol = _protocol(
         cohort_size=cohort_size,
         rounds=rounds,
@@ -62,6 +67,7 @@ def privacy(
         clients=int(clients),
         cohort_size=protocol.cohort_size,
         noise_multiplier=protocol.noise_multiplier or 0.0,
+        credit_for_sampling=protocol.sampling == "poisson" or not client_state,
     )
     mechanism = meeting_target(mechanism, protocol)
     spent = mechanism.epsilon(protocol.rounds, protocol.delta)

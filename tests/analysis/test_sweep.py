@@ -59,6 +59,22 @@ def test_a_key_can_be_spelt_in_any_usual_way(typed):
     assert parse_grid(small(typed)).shared == {"protocol.clip_norm": [0.1, 1]}
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"protocol.local_lr_schedule.final": [0.1, 0.5]},
+        {"protocol": {"local_lr_schedule": {"final": [0.1, 0.5]}}},
+        {"Local_LR_Schedule": {"Final": [0.1, 0.5]}},
+    ],
+)
+def test_a_key_of_an_inner_table_is_swept_and_its_other_keys_stay(typed, tmp_path):
+    grid = parse_grid(small(typed, local_lr_schedule="cosine"))
+    assert grid.shared == {"protocol.local_lr_schedule.final": [0.1, 0.5]}
+    point = grid.point("", {"protocol.local_lr_schedule.final": 0.5}, tmp_path)
+    schedule = point.config.protocol.local_lr_schedule
+    assert (schedule.shape, schedule.final) == ("cosine", 0.5)
+
+
 def test_a_swept_key_need_not_be_set_and_either_kind_of_noise_replaces_the_other(tmp_path):
     tables = small({"clip_norm": [1], "target_epsilon": [3]})
     del tables["protocol"]["clip_norm"]
