@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedbound.sim.algorithm.engines import Trained
+from fedbound.sim.algorithm.engines import Trained, descend
 from fedbound.sim.algorithm.mechanism import Bounded, bound
 from fedbound.sim.algorithm.method import Method
-from fedbound.sim.algorithm.problem import Indices
+from fedbound.sim.algorithm.problem import Indices, Local
 from fedbound.sim.algorithm.rules import UPDATE, Now, Own, Tensors
 from fedbound.sim.algorithm.state import Index
 from fedbound.sim.compute.devices import upload
@@ -22,8 +22,8 @@ class Updates(NamedTuple):
 
     now: Now
     trained: Trained
-    discarded: Tensor  # [R, C]
-    raw: Tensor  # u [R, C, d]; zero if discarded
+    discarded: Tensor  # [R, C]: whether u or a message was not finite
+    raw: Tensor  # u [R, C, d]; zero if it was not finite
     masked: Tensor  # the update as the rules send it: M∘u under LUS
     sent: dict[str, Bounded]  # every message
     before: Tensors  # the clients' states
@@ -62,4 +62,24 @@ def contribute(
     sent = {name: bound(messages[name], release, now) for name, release in method.releases.items()}
     for rule in method.client_rules:
         rule.remember(sent[UPDATE].message, own, now)
+    for bounded in sent.values():
+        if bounded.zeroed is not None:
+            discarded = discarded | bounded.zeroed
     return Updates(now, trained, discarded, raw, messages[UPDATE], sent, before, own, place)
+
+
+def made_up(method: Method, table: Tensors, now: Now) -> Updates:
+    """What one client with no data would send."""
+
+    def train(own: Own, now: Now) -> Trained:
+        return descend(_Slope(now.x.shape[-1]), method, (1, 1), own, now, False)
+
+    return contribute(method, train, table, np.zeros((1, 1), np.int64), now)
+
+
+class _Slope(Local):
+    def __init__(self, width: int):
+        self.width = width
+
+    def gradient(self, u: Tensor, q: int) -> Tensor:
+        return torch.arange(self.width).cos().to(u).expand_as(u)

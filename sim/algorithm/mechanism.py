@@ -11,19 +11,22 @@ from fedbound.sim.algorithm.method import Method, nonzero
 from fedbound.sim.algorithm.rules import UPDATE, Now, Release, Tensors, Value
 from fedbound.sim.compute.blocks import Block
 from fedbound.sim.compute.norms import divided, safe_norm
+from fedbound.sim.errors import InputError
 
 
 class Bounded(NamedTuple):
     message: Tensor  # [R, C, k]
     alpha: Tensor  # [R, C]: the factor applied
     norm_before: Tensor
+    zeroed: Tensor | None  # [R, C]: whether that norm was no number; None if all are known to be
 
 
 def bound(messages: Tensor, release: Release, now: Now) -> Bounded:
     """Each whole message within its limit. One whose norm is no number counts as zero."""
-    before = safe_norm(messages)[..., None]
+    before, zeroed = safe_norm(messages)[..., None], None
     if not (before.is_cpu and before.isfinite().all()):
-        messages = messages.masked_fill(~before.isfinite(), 0)
+        zeroed = ~before[..., 0].isfinite()
+        messages = messages.masked_fill(zeroed[..., None], 0)
         before = before.nan_to_num(nan=0, posinf=torch.inf)
     if release.bound == "clip":
         excess = (before / limit(release, now)).clamp(min=1)
@@ -32,7 +35,7 @@ def bound(messages: Tensor, release: Release, now: Now) -> Bounded:
         excess = excess.where(before > 0, 1)
     else:
         excess = torch.ones_like(before)
-    return Bounded(divided(messages, excess), 1 / excess[..., 0], before[..., 0])
+    return Bounded(divided(messages, excess), 1 / excess[..., 0], before[..., 0], zeroed)
 
 
 def limit(release: Release, now: Now) -> Value:
@@ -50,9 +53,11 @@ def noise_shares(present: Tensor, scale: Value) -> Tensor:
 class Sums:
     """A round's sum of each message, block by block. Members weigh the same."""
 
-    def __init__(self, method: Method, draws: Draws, now: Now, present: Tensor):
+    def __init__(
+        self, method: Method, draws: Draws, now: Now, present: Tensor, widths: Mapping[str, int]
+    ):
         self._draws, self._now, self._present = draws, now, present
-        self._totals: Tensors = {}
+        self._totals = {name: now.x.new_zeros((len(present), k)) for name, k in widths.items()}
         self._noise = now.x.new_zeros(now.x.shape)
         self._scales = {
             name: now.each(multiplier) * limit(release, now)
@@ -73,9 +78,12 @@ class Sums:
 
     def add(self, block: Block, sent: Mapping[str, Bounded]) -> None:
         members = self._present[block]
-        for name, (message, _, _) in sent.items():
-            if name not in self._totals:
-                self._totals[name] = message.new_zeros((len(self._present), message.shape[-1]))
+        for name, (message, *_) in sent.items():
+            if message.shape != (*block.shape, width := self._totals[name].shape[1]):
+                raise InputError(  # broadcasting would lengthen it after its bound
+                    f"your algorithm's message `{name}` has {message.shape[-1]} entries, but "
+                    f"{width} on made-up data. Give it one length, whatever the data and the round."
+                )
             counted = (
                 message if members.is_cpu and (members == 1).all() else message * members[..., None]
             )

@@ -50,6 +50,10 @@ class Now(NamedTuple):
             return value
         return value[self.rows].view(-1, *[1] * (self.x.dim() - 1))
 
+    def for_clients(self, rows: slice) -> "Now":
+        """As the clients of these replicates see it."""
+        return self.map(lambda tensor: tensor[rows, None])._replace(rows=rows)
+
     def map(self, change: Callable[["Tensor"], "Tensor"]) -> "Now":
         """With every tensor changed."""
         values: dict[str, Any] = {
@@ -91,8 +95,8 @@ class ServerRule:
         """The server's state, as it starts. Clients can read it."""
         return {}
 
-    def clip_norm(self, usual: Value, own: Own) -> Value:
-        """The round's S."""
+    def clip_norm(self, usual: Value, own: Own, now: Now) -> Value:
+        """The round's S. It only reads the state."""
         return usual
 
     def direction(self, a: "Tensor", own: Own, now: Now) -> "Tensor":

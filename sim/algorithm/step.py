@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedbound.sim.algorithm.clients import Updates, contribute
+from fedbound.sim.algorithm.clients import Updates, contribute, made_up
 from fedbound.sim.algorithm.draws import Cohort, Draws, Purpose
 from fedbound.sim.algorithm.engines import Engine, Trained, train_batched
 from fedbound.sim.algorithm.mechanism import Sums
@@ -61,7 +62,7 @@ def step(run: "Simulator", state: State, watcher: Watcher) -> Round:
     present, changes = upload(cohort.present, now.x.device), []
     parts = list(blocks(len(present), present.shape[1], run.clients_at_once))
     with run.training(state, now, cohort, parts, watcher.keep_path) as trained:
-        sums = Sums(method, run.draws, now, present)
+        sums = Sums(method, run.draws, now, present, run.widths)
         for block in parts:
             noise = sums.client_noise(block)  # first, while other threads may still be training
             updates = next(trained)
@@ -108,17 +109,27 @@ class Simulator:
         method, shapes = self.method, tuple(self.problem.tensors.values())
         sizes = method.rounds, method.local_steps, self.problem.clients, method.cohort_size, shapes
         now = Now(state.rounds_done, 0, *sizes, state.x, 0, 0, 0, 0, Own(**state.server), {})
-        clip_norm = method.scheduled("clip_norm", now)
-        for rule in method.server_rules:
-            clip_norm = rule.clip_norm(clip_norm, now.server)
-        if isinstance(clip_norm, Tensor):  # at 0 or ∞, whether a message is zero would show
-            clip_norm = clip_norm.nan_to_num(nan=0).clamp(*_CLIP_NORMS)
-        return now._replace(
+        now = now._replace(
             local_lr=method.scheduled("local_lr", now),
             tau=method.tau(now),
             server_lr=method.scheduled("server_lr", now),
-            clip_norm=clip_norm,
+            clip_norm=method.scheduled("clip_norm", now),
         )
+        for rule in method.server_rules:
+            now = now._replace(clip_norm=rule.clip_norm(now.clip_norm, now.server, now))
+        if isinstance(now.clip_norm, Tensor):  # at 0 or ∞, whether a message is zero would show
+            return now._replace(clip_norm=now.clip_norm.nan_to_num(nan=0).clamp(*_CLIP_NORMS))
+        return now
+
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        """Each message's length, settled without any data."""
+        method, start = self.method, self.problem.start
+        if len(method.releases) == 1:
+            return {UPDATE: len(start)}
+        state = first_state(method, start.expand(self.draws.replicates, -1), 1)
+        sent = made_up(method, state.clients.table, self.now(state).for_clients(slice(0, 1))).sent
+        return {name: bounded.message.shape[-1] for name, bounded in sent.items()}
 
     def updates(
         self,
@@ -134,8 +145,7 @@ class Simulator:
         def train(own: Own, seen: Now) -> Trained:
             return self.engine(self.problem, self.method, clients, samples, own, seen, keep_path)
 
-        seen = now.map(lambda tensor: tensor[rows, None])._replace(rows=rows)
-        return contribute(self.method, train, state.clients.table, clients, seen)
+        return contribute(self.method, train, state.clients.table, clients, now.for_clients(rows))
 
     def training(
         self, state: State, now: Now, cohort: Cohort, parts: list[Block], keep_path: bool

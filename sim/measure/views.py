@@ -91,7 +91,7 @@ class RoundView(_View):
         super().__init__(start)
         self.now, self.x, self.next_x = round_.now, round_.now.x, round_.after.x
         self.aggregate, self.noise = round_.aggregate, round_.noise
-        self.present, self.cohort = present, cohort
+        self.present, self.cohort, self.next_server = present, cohort, round_.after.server
         self.gradient = start.before and start.before.gradient
 
     def count(self, flags: Tensor) -> Tensor:

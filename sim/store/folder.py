@@ -16,6 +16,7 @@ from fedbound.sim.files.stored_json import read_json
 from fedbound.sim.files.stored_parquet import read_parquet
 from fedbound.sim.measure.catalogue import QUANTITIES
 from fedbound.sim.measure.quantity import TABLES, Detail, Quantity
+from fedbound.sim.measure.state import sized
 from fedbound.sim.store.schema import require_whole
 
 RUN_FORMAT = 1
@@ -90,7 +91,7 @@ class Summary(BaseModel):
     @property
     def declared(self) -> dict[str, Quantity]:
         """The run's quantities, by name."""
-        return QUANTITIES | {name: own.declared(name) for name, own in self.quantities.items()}
+        return QUANTITIES | sized({name: q.declared(name) for name, q in self.quantities.items()})
 
     @field_validator("constants")
     @classmethod

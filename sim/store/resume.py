@@ -14,6 +14,7 @@ from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.algorithm.state import State
 from fedbound.sim.compute.devices import full_precision
+from fedbound.sim.config.assemble import own_algorithm
 from fedbound.sim.config.data import DIGITS
 from fedbound.sim.config.run import MODEL_KINDS, Config
 from fedbound.sim.config.settings import config_as_run, settings
@@ -125,7 +126,7 @@ def _require_same_config(
     new, old = settings(config), settings(stored)
     free = set(summary.fingerprints or ()) & set(fingerprints(config, problem))
     if config.protocol.rounds > stored.protocol.rounds:
-        _require_open_ended(folder, stored)
+        _require_open_ended(folder, config, stored)
         free.add("protocol.rounds")
     if str(problem.start.device) == summary.device:
         free.add("device")
@@ -151,7 +152,13 @@ def _require_same_config(
         )
 
 
-def _require_open_ended(folder: Path, stored: Config) -> None:
+def _require_open_ended(folder: Path, config: Config, stored: Config) -> None:
+    if (own := own_algorithm(config.protocol)) and own.spans_the_run:
+        raise InputError(
+            f"protocol.algorithm reads now.rounds, so more rounds would change the "
+            f"{stored.protocol.rounds} of the run in {folder}. Run into a new folder; a rule with "
+            "a length of its own can be extended."
+        )
     for name, schedule in stored.protocol.schedules.items():
         if schedule.spans_the_run:
             raise InputError(

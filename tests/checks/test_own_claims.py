@@ -7,8 +7,10 @@ import tomli_w
 
 import fedbound
 from fedbound import at_most, claim, equal, quantity, theory
+from fedbound.checks.judging.stored import stored_evidence
 from fedbound.checks.search.climb import PROFILES, Budget
 from fedbound.sim.config.given import _IN_MEMORY
+from fedbound.sim.store.folder import read_run
 
 from builders import NORMEC, assert_refused, command, digits, separable
 from stored_runs import events, summary
@@ -69,6 +71,25 @@ def moved(m, s):
             lambda m, s: equal((moved(m, s) - m.released - 0.5 * m.server_momentum).norm(), 0),
             {"algorithm": MOMENTUM},
             "holds",
+        ),
+        (
+            lambda m, s: equal(
+                (m.next_server_momentum - 0.5 * m.server_momentum - m.released).norm(), 0
+            ),
+            {"algorithm": MOMENTUM},
+            "holds",
+        ),
+        (
+            lambda m, s: equal(
+                (m.next_client_error + m.sent - m.client_error - m.update).norm(), 0
+            ),
+            {"algorithm": {"error_feedback": True}, "per": "client"},
+            "holds",
+        ),
+        (
+            lambda m, s: at_most(m.next_client_error_norm, m.client_error_norm),
+            {"algorithm": {"error_feedback": True}, "per": "client"},
+            "refuted",
         ),
         (
             lambda m, s: at_most(m.sent_norm, m.clip_norm),
@@ -143,6 +164,45 @@ def test_a_quantity_is_one_declaration_with_its_own_rounding():
         verdict(claim("c", per="client")(lambda m, s: at_most(m.longest, 0.999 * s.G)))[0]
         == "refuted"
     )
+
+
+@quantity(noisy=False)
+def miss(v):
+    return (v.aggregate + v.local_lr * v.gradient).norm()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_quantitys_allowance_covers_what_its_inputs_cancelled_from(dtype, tmp_path):
+    """At the minimum, A and ∇f are what is left of the clients' far larger gradients."""
+    keys = {"shape": "quadratic", "centers": [[1], [-1.3], [-0.3]], "rounds": 60, "dtype": dtype}
+    keys |= {"local_lr": 0.9, "clip_norm": 100, "quantities": [miss]}
+    fedbound.run(separable([[1], [0.7], [0.3]], **keys), tmp_path)
+    claims = [
+        claim("true")(lambda m, s: equal(m.miss, 0)),
+        claim("false")(lambda m, s: equal(m.miss, 1e-3 * m.grad_norm)),
+    ]
+    found = [result.verdict for result in fedbound.check(tmp_path, claims=claims).claims]
+    assert found == ["holds", "refuted"]
+
+
+@quantity(per="client", noisy=False)
+def unsent(v):
+    return (v.next_client_error - v.client_error - v.update + v.sent).norm()
+
+
+def test_a_stored_state_after_a_round_is_the_one_before_the_next(tmp_path):
+    """With every client in each round, a slot is one client."""
+    options = MOMENTUM | {"error_feedback": True, "clip_quantile": 0.5, "count_noise": 1}
+    keys = {"rounds": 4, "replicates": 2, "noise_multiplier": 1, "clip_norm": 0.1}
+    fedbound.run(separable([[1], [2], [3]], quantities=[unsent], **keys, **options), tmp_path)
+    evidence = stored_evidence(read_run(tmp_path))
+    for name in "client_error_norm", "server_momentum_norm", "server_clip_scale":
+        before, after = evidence.values[name], evidence.values[f"next_{name}"]
+        assert after.any()
+        np.testing.assert_array_equal(before[:, 1:], after[:, :-1])
+        assert evidence.declared[f"next_{name}"].noisy == name.startswith("server")
+    conserved = claim("a", per="client", algorithm=options)(lambda m, s: equal(m.unsent, 0))
+    assert fedbound.check(tmp_path, claims=[conserved])["a"].verdict == "holds"
 
 
 @pytest.mark.parametrize("keys", [{}, {"block_megabytes": 0.01, "dtype": "float32", **MOMENTUM}])

@@ -39,7 +39,7 @@ class Quantile(ServerRule):
     def init(self, x: Tensor) -> Tensors:
         return {"clip_scale": x.new_ones(len(x))}
 
-    def clip_norm(self, usual: Value, own: Own) -> Value:
+    def clip_norm(self, usual: Value, own: Own, now: Now) -> Value:
         return usual * own.clip_scale[:, None]
 
     def direction(self, a: Tensor, own: Own, now: Now) -> Tensor:

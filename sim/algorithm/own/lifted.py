@@ -88,6 +88,7 @@ class _Lifted:
     def _now(self, now: Now, given: Tensors) -> Now:
         numbers: dict[str, Any] = {k: given[k][0] for k in HYPERPARAMETERS if k in given}
         server, released = Own(**_within(given, "server")), _within(given, "released")
+        numbers["rows"] = slice(None)  # the blocks depend on who else takes part
         return now._replace(x=given["x"], server=server, released=released, **numbers)
 
     def _changes(self, hook: str, own: Own, before: Tensors, like: Tensor) -> Tensors:
@@ -139,22 +140,15 @@ class LiftedClient(_Lifted, ClientRule):
 
 
 class LiftedServer(_Lifted, ServerRule):
-    def clip_norm(self, usual: Value, own: Own) -> Value:
-        state = {name: vars(own)[name] for name in self._kept}
-        if not state:
-            raise InputError(f"{self._name('clip_norm')} has no state to follow. Add an init.")
-        like = next(iter(state.values()))
+    def clip_norm(self, usual: Value, own: Own, now: Now) -> Value:
+        def result(said: Any, like: Tensor) -> Tensors:
+            found = as_tensor(said, like, f"what {self._name('clip_norm')} returns")
+            if found.numel() != 1:
+                raise InputError(f"{self._name('clip_norm')} should return one number.")
+            return {"": found.reshape(1)}
 
-        def of_one(given: Tensors) -> Tensors:
-            asked = given.pop("")[0]
-            said = called(self.rule.clip_norm, asked, Own(**given))
-            what = f"what {self._name('clip_norm')} returns"
-            return {"": as_tensor(said, like, what).squeeze()[None]}
-
-        found = self._lift(of_one, state | {"": usual * like.new_ones((len(like), 1))})[""]
-        if found.dim() != 2:
-            raise InputError(f"{self._name('clip_norm')} should return one number.")
-        return found
+        each = (usual * now.x.new_ones((len(now.x), 1)))[:, 0]
+        return self._call("clip_norm", [each], Own(**vars(own)), now, result)[""]
 
     def direction(self, a: Tensor, own: Own, now: Now) -> Tensor:
         return self._call("direction", [a], own, now)[""]

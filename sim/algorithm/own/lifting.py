@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedbound.sim.algorithm.own.guard import Guard
 from fedbound.sim.algorithm.rules import Tensors
 from fedbound.sim.errors import InputError, failure
 
@@ -18,14 +19,21 @@ OfOne = Callable[[Tensors], Tensors]
 class Lifter:
     """By `torch.vmap`, or in a loop once that has failed, as it does on an `if` or on NumPy."""
 
-    def __init__(self, looped: bool = False):
-        self.looped = looped
+    def __init__(self, guard: Guard, looped: bool = False):
+        self._guard, self.looped = guard, looped
 
     def __call__(self, function: OfOne, shared: Tensors, each: Tensors | None = None) -> Tensors:
         """`shared` are [R, …], and `each` [R, C, …]. The function gets its own copies of both."""
+        return self._guard.without_draws(lambda: self._lifted(function, shared, each))
 
+    def _lifted(self, function: OfOne, shared: Tensors, each: Tensors | None) -> Tensors:
         def of_one(shared: Tensors, each: Tensors) -> Tensors:
             return function({name: value.clone() for name, value in (shared | each).items()})
+
+        def guarded(shared: Tensors, each: Tensors) -> Tensors:
+            result = of_one(shared, each)
+            self._guard.require_unchanged()
+            return result
 
         if not self.looped:
             inner = of_one if each is None else torch.vmap(of_one, (None, 0))
@@ -35,10 +43,12 @@ class Lifter:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
                 self.looped = True
+            finally:
+                self._guard.require_unchanged()
         if each is None:
-            return _stacked([of_one(one, {}) for one in _unbound(shared)])
+            return _stacked([guarded(one, {}) for one in _unbound(shared)])
         rows = zip(_unbound(shared), _unbound(each), strict=True)
-        return _stacked([_stacked([of_one(one, c) for c in _unbound(row)]) for one, row in rows])
+        return _stacked([_stacked([guarded(one, c) for c in _unbound(row)]) for one, row in rows])
 
 
 def _unbound(tensors: Tensors) -> list[Tensors]:

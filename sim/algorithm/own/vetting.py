@@ -1,18 +1,22 @@
 """Trying a user's algorithm on a few made-up rounds, before it sees any data.
 
 That finds most mistakes at once, and shows whether the rules depend on anything but their
-arguments. It guards against mistakes, not against malice.
+arguments. The guard goes on watching in the run. Both are against mistakes, not against malice.
 """
 
 import difflib
 import math
 from copy import deepcopy
 from dataclasses import replace
+from itertools import pairwise
+from types import CodeType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fedbound.sim.algorithm.own.contents import contents, instructions
+from fedbound.sim.algorithm.own.guard import Guard
 from fedbound.sim.algorithm.own.lifted import LiftedClient, LiftedServer, hooks
 from fedbound.sim.algorithm.own.lifting import Lifter
 from fedbound.sim.algorithm.own.signature import signature
@@ -29,30 +33,63 @@ from fedbound.sim.algorithm.rules import (
 from fedbound.sim.errors import InputError
 
 SHAPES = (2, 3), (3,)
-_ROUNDS = {0: 1, 1: 0.01, 2: 100, 57: 1}  # and the size of the vectors in each
+_D = sum(map(math.prod, SHAPES))
+_ROUNDS = {0: 1, 1: 0.01, 2: 100, 3: 0, 57: 1}  # and the size of a client's vectors in each
+_CURE = (
+    "Keep all state in `own`, and draw no random numbers: anything else could carry one client's "
+    "data to another, or to the server."
+)
 
 
 class Vetted(NamedTuple):
-    algorithm: Algorithm  # lifted, and named with its signature
+    algorithm: Algorithm  # a lifted copy, named with its signature
     looped: bool  # whether its rules cannot be vectorised
+    spans_the_run: bool  # whether a round depends on how many there are
 
 
 def vetted(algorithm: Algorithm) -> Vetted:
     _require_well_formed(algorithm)
-    one, other = (_trace(algorithm, Lifter(looped=True), strangers) for strangers in (1, 2))
-    if differing := [name for name in one if not torch.equal(one[name], other[name])]:
+    try:
+        algorithm = deepcopy(algorithm)
+    except (TypeError, RuntimeError) as error:
         raise InputError(
-            f"{differing[0].partition(' ')[0]} gave two results for the same arguments, so the "
-            "rules share something besides them, or draw random numbers. Keep all state in `own`: "
-            "anything else could carry one client's data to another, or to the server."
-        )
-    lift = Lifter()
-    _trace(algorithm, lift, 1)
+            f"its rules cannot be copied ({error}). Keep plain values in them."
+        ) from None
     rules = algorithm.client, algorithm.server
-    code = [getattr(rule, hook) for rule in rules for hook in hooks(rule) if overrides(rule, hook)]
+    guard = Guard(*rules, cure=_CURE)
+    loop, lift = Lifter(guard, looped=True), Lifter(guard)
+    try:
+        one, other = (_trace(algorithm, loop, strangers) for strangers in (2, 1))
+        if differing := _differing(one, other):
+            raise InputError(f"{differing} gave two results for the same arguments. {_CURE}")
+        spans = _names_rounds(algorithm) or _differing(other, _trace(algorithm, loop, 1, 999))
+        _trace(algorithm, lift, 1)
+    except InputError as error:
+        raise InputError(
+            f"{error} This was in a trial on made-up rounds of a model with {_D} parameters."
+        ) from error
     name = algorithm.name or next((type(r).__name__ for r in rules if _acts(r)), "algorithm")
-    digest = signature(code, one.values(), repr(sorted(algorithm.releases.items())))
-    return Vetted(replace(_lifted(algorithm, lift), name=f"{name} {digest}"), lift.looped)
+    # The results would show a setting that the rules read from elsewhere, such as a file.
+    results = torch.cat(list(one.values())).asinh()
+    shown = round(float(results @ torch.arange(len(results)).double().cos()), 7) + 0.0
+    digest = signature(*rules, more=(sorted(algorithm.releases.items()), shown))
+    lifted = replace(_lifted(algorithm, lift), name=f"{name} {digest}")
+    return Vetted(lifted, lift.looped, bool(spans))
+
+
+def _differing(one: dict[str, Tensor], other: dict[str, Tensor]) -> str:
+    """The first hook whose results differ, if any."""
+    return next((key.split()[0] for key in one if not torch.equal(one[key], other[key])), "")
+
+
+def _names_rounds(algorithm: Algorithm) -> bool:
+    """Whether the code reads `rounds` of anything but `self`, in a round that is tried or not."""
+    return any(
+        read.opname == "LOAD_ATTR" and read.argval == "rounds" and of.argval != "self"
+        for _, code in contents(algorithm.client, algorithm.server)
+        if isinstance(code, CodeType)
+        for of, read in pairwise(instructions(code))
+    )
 
 
 def _lifted(algorithm: Algorithm, lift: Lifter) -> Algorithm:
@@ -64,37 +101,34 @@ def _acts(rule: ClientRule | ServerRule) -> bool:
     return any(overrides(rule, hook) for hook in hooks(rule))
 
 
-def _trace(algorithm: Algorithm, lift: Lifter, strangers: int) -> dict[str, Tensor]:
-    """All that the server and one client give, with other clients before and after it."""
-    try:
-        lifted = _lifted(deepcopy(algorithm), lift)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"its rules cannot be copied ({error}). Keep plain values in them."
-        ) from None
-    client, server, d = lifted.client, lifted.server, sum(map(math.prod, SHAPES))
+def _trace(
+    algorithm: Algorithm, lift: Lifter, strangers: int, rounds: int = 60
+) -> dict[str, Tensor]:
+    """All that the server and one client give, with some other clients before it."""
+    lifted = _lifted(algorithm, lift)
+    client, server = lifted.client, lifted.server
     same, varied = (torch.Generator().manual_seed(seed) for seed in (0, strangers))
     seen: dict[str, Tensor] = {}
 
-    def public(size: float, width: int = d) -> Tensor:
-        return size * torch.randn(1, width, generator=same, dtype=torch.float64)
+    def public(size: float, width: int = _D) -> Tensor:
+        return (size or 1) * torch.randn(1, width, generator=same, dtype=torch.float64)
 
     def private(size: float) -> Tensor:
-        others = size * torch.randn(2, d, generator=varied, dtype=torch.float64)
-        return torch.cat([others[:1], public(size), others[1:]])[None]
+        others = torch.randn(strangers, _D, generator=varied, dtype=torch.float64)
+        return size * torch.cat([others, public(1)])[None]
 
     def note(rule: object, hook: str, *values: Tensor) -> None:
-        flat = [(v[0, 1] if rule is algorithm.client else v).flatten() for v in values]
+        flat = [(v[0, -1] if rule is algorithm.client else v).flatten() for v in values]
         key = f"{type(rule).__name__}.{hook} {len(seen)}"
         seen[key] = torch.cat([torch.zeros(0), *flat]).nan_to_num()
 
     x = public(1)
-    kept = {k: v[:, None].expand(1, 3, *v.shape[1:]) for k, v in client.init(x).items()}
-    state = Own(**server.init(x))
+    kept = {k: v.expand(1, strangers + 1, *v.shape[1:]) for k, v in client.init(x).items()}
+    state, widths = Own(**server.init(x)), dict[str, int]()
     for t, size in _ROUNDS.items():
-        clip_norm = server.clip_norm(0.7, state)
-        now = Now(t, 0, 60, 2, 5, 3, SHAPES, public(size), 0.1, 0.2, 0.9, clip_norm, state, {})
-        near, own = now.map(lambda tensor: tensor[:, None]), Own(**kept)
+        now = Now(t, 0, rounds, 2, 5, 3, SHAPES, public(size), 0.1, 0.2, 0.9, 0.7, state, {})
+        now = now._replace(clip_norm=server.clip_norm(now.clip_norm, state, now))
+        near, own = now.for_clients(slice(0, 1)), Own(**kept)
         for q in range(now.local_steps):
             direction = client.direction(private(size), private(size), own, near._replace(step=q))
             note(algorithm.client, "direction", direction)
@@ -102,14 +136,20 @@ def _trace(algorithm: Algorithm, lift: Lifter, strangers: int) -> dict[str, Tens
         messages = said if isinstance(said, dict) else {UPDATE: said}
         if unsent := algorithm.releases.keys() - messages.keys():
             raise InputError(f"no rule sends the message {min(unsent)}. Return it from `message`.")
+        for name, message in messages.items():
+            if not 0 < message.shape[-1] == widths.setdefault(name, message.shape[-1]):
+                raise InputError(
+                    f"the message `{name}` is empty, or changes its length. Give it one length, "
+                    "whatever the data and the round."
+                )
         note(algorithm.client, "message", *messages.values())
         client.remember(private(size), own, near)
         kept = {name: vars(own)[name] for name in kept}
         note(algorithm.client, "remember", *kept.values())
-        now = now._replace(released={k: public(size, m.shape[-1]) for k, m in messages.items()})
+        now = now._replace(released={k: public(size, width) for k, width in widths.items()})
         state = Own(**vars(state))
         a = server.direction(now.released[UPDATE], state, now)
-        note(algorithm.server, "direction", a, torch.as_tensor(clip_norm))
+        note(algorithm.server, "direction", a, torch.as_tensor(now.clip_norm))
         note(algorithm.server, "apply", server.apply(now.x, a, state, now), *vars(state).values())
     return seen
 

@@ -1,6 +1,8 @@
 """ε comes from an algorithm's releases, and is infinite wherever there is no argument for it."""
 
+import json
 import math
+import re
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -50,7 +52,8 @@ def method(**keys):
 @pytest.mark.parametrize("name", EVERY_ONE)
 def test_under_poisson_sampling_each_costs_the_epsilon_of_its_sigma(name, tmp_path):
     stated = summary(fedbound.run(tables(**EVERY_ONE[name]), tmp_path))["epsilon"]
-    assert stated == fedbound.privacy(clients=100, noise_multiplier=1, **SIZES).epsilon
+    planned = fedbound.privacy(clients=100, noise_multiplier=1, client_state=True, **SIZES)
+    assert stated == planned.epsilon
 
 
 def test_the_count_takes_its_share_of_sigma():
@@ -65,6 +68,9 @@ def test_the_count_takes_its_share_of_sigma():
 def test_clients_with_state_get_no_credit_for_fixed_size_cohorts(keys, tmp_path):
     found = summary(fedbound.run(tables(sampling="fixed", noise_multiplier=4, **keys), tmp_path))
     assert found["accountant"] == "unsampled Gaussian"
+    flags = "--clients 100 --cohort-size 20 --rounds 4 --noise-multiplier 4 --sampling fixed --json"
+    planned = json.loads(command("privacy", *flags.split(), "--client-state").stdout)
+    assert planned["epsilon"] == found["epsilon"]
     e = found["epsilon"]  # four releases of sensitivity 2 under σ = 4 are one with σ = 1
     assert math.exp(log_ndtr(0.5 - e)) - math.exp(e + log_ndtr(-0.5 - e)) == pytest.approx(1e-5)
 
@@ -75,6 +81,19 @@ def test_clients_with_state_get_no_credit_for_fixed_size_cohorts(keys, tmp_path)
 def test_a_target_is_met_by_all_the_releases_together(keys, tmp_path):
     found = summary(fedbound.run(tables(noise_multiplier=None, target_epsilon=2, **keys), tmp_path))
     assert 1.99 < found["epsilon"] <= 2
+
+
+@pytest.mark.parametrize("count_noise", [None, 0])
+def test_a_target_that_the_count_cannot_meet_names_a_count_noise_that_does(count_noise, tmp_path):
+    keys = {"noise_multiplier": None, "target_epsilon": 0.5, "clip_quantile": 0.5}
+    with pytest.raises(
+        fedbound.InputError, match=r"target_epsilon = 0\.5 needs σ = 3\."
+    ) as refusal:
+        fedbound.run(tables(**keys, count_noise=count_noise), tmp_path)
+    cure = float(re.search(r"such as to (.*)\.", str(refusal.value))[1])
+    assert (
+        0.49 < summary(fedbound.run(tables(**keys, count_noise=cure), tmp_path))["epsilon"] <= 0.5
+    )
 
 
 class Counting(ClientRule):
@@ -253,7 +272,7 @@ def test_a_users_server_rule_that_sees_an_update_is_refused():
         def direction(self, a, own, now):
             return seen[-1]
 
-    with pytest.raises(fedbound.InputError, match=r"Peeking.direction gave two results"):
+    with pytest.raises(fedbound.InputError, match=r"Telling.message's seen.* has changed"):
         method(algorithm=Algorithm(client=Telling(), server=Peeking()))
 
 

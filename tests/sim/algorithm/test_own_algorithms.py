@@ -81,7 +81,7 @@ class OwnQuantile(ServerRule):
     def init(self, x):
         return {"log": 0.0}
 
-    def clip_norm(self, usual, own):
+    def clip_norm(self, usual, own, now):
         return usual * own.log.exp()
 
     def direction(self, a, own, now):
@@ -174,20 +174,87 @@ def test_train_takes_an_algorithm_from_memory(tmp_path):
     assert "Scaled" in fedbound.report(tmp_path).read_text()
 
 
+@pytest.mark.parametrize(
+    "factor",
+    [
+        "1 - now.round / now.rounds",
+        "1 / getattr(now, 'rounds')",
+        "1 if now.round < 99 else 1 / now.rounds",
+    ],
+)
+def test_a_run_whose_rule_reads_its_length_resumes_but_is_not_extended(factor, tmp_path):
+    code = server(f"direction(self, a, own, now): return a * ({factor})")
+    (tmp_path / "mine.py").write_text(HEADER + code)
+
+    def run(rounds):
+        tables = quadratic(f"{tmp_path}/mine.py:a", rounds=rounds, measure_every=0)
+        return fedbound.run(tables, tmp_path / "run", resume=True)
+
+    with interrupted_after(1):
+        run(2)
+    assert summary(run(2))["rounds_done"] == 2
+    with pytest.raises(fedbound.InputError, match=r"reads now\.rounds"):
+        run(3)
+
+
+def test_a_rule_with_a_length_of_its_own_is_extended_and_can_set_the_clip_norm(tmp_path):
+    class Falling(ServerRule):
+        rounds = 4
+
+        def clip_norm(self, usual, own, now):
+            return usual * (1 - now.round / self.rounds)
+
+    for rounds in 2, 4:
+        tables = quadratic(Algorithm(server=Falling()), rounds=rounds, replicates=1, clip_norm=2)
+        fedbound.run(tables, tmp_path, resume=True)
+    assert pd.read_parquet(tmp_path / "rounds.parquet")["clip_norm"].tolist() == [2, 1.5, 1, 0.5]
+
+
+class Roots(ClientRule):
+    def __init__(self, spoilt):
+        self.spoilt = spoilt
+
+    def message(self, u, own, now):
+        return {"update": u, "other": u} | {self.spoilt: u.sqrt()}
+
+
+@pytest.mark.parametrize("spoilt", ["update", "other"])
+def test_a_message_that_is_no_number_counts_as_discarded(spoilt):
+    algorithm = Algorithm(client=Roots(spoilt), release={"other": Release()})
+    tables = quadratic(algorithm, rounds=1, replicates=1)
+    tables["objective"]["centers"] = [[2, 2], [2, 0], [3, 3]]  # the second's u has a negative entry
+    (record,) = records(tables, Detail.BASIC)
+    assert record.cohort.clients[record.measured["discarded"]].tolist() == [1]
+    assert record.measured["discarded_count"].tolist() == [1]
+
+
+@pytest.mark.parametrize("centers", [[[9, 9], [1e9, 1]], [[1e9, 1], [1e9, 1]]])
+def test_the_data_cannot_choose_a_messages_length(centers):
+    class Shares(ClientRule):
+        def message(self, u, own, now):
+            return {"update": u, "share": 1.0 if u.norm() > 1e6 else u}
+
+    algorithm = Algorithm(client=Shares(), release={"share": Release()})
+    tables = separable([[1, 1]] * 2, centers=centers, shape="quadratic", algorithm=algorithm)
+    with pytest.raises(fedbound.InputError, match="`share` has 1 entries, but 2 on made-up data"):
+        end(tables | {"block_megabytes": 1e-6})
+
+
 def test_a_sweep_varies_the_algorithm_and_its_options(tmp_path):
     (tmp_path / "mine.py").write_text(
         HEADER
-        + "def scaled(by=1):\n    class S(ServerRule):\n        def direction(self, a, own, now):\n"
-        "            return by * a\n    return Algorithm(server=S())\n"
+        + "def scaled(By=1):\n    class S(ServerRule):\n        def direction(self, a, own, now):\n"
+        "            return By * a\n    return Algorithm(server=S())\n"
     )
     tables = quadratic(None, rounds=3, replicates=1)
-    own = {"algorithm": "mine.py:scaled", "algorithm_options": [{"by": 1}, {"by": 2}]}
+    own = {"algorithm": "mine.py:scaled", "protocol.algorithm_options.By": [1, 2]}
     variants = {"file": own, "memory": {"algorithm": Algorithm(server=Scaled(2))}}
     variants["plain"] = {"server_lr": [0.05, 0.1], "server_lr_schedule": "constant"}
     own["algorithm"] = str(tmp_path / own["algorithm"])
     rows = fedbound.sweep(tables | {"sweep": {"variant": variants}}, tmp_path / "out", workers=1)
     once, twice = rows["final_loss"][:2]
     assert once != twice
+    assert rows["protocol.algorithm_options.By"][:2].tolist() == [1, 2]
     assert rows["final_loss"].tolist() == pytest.approx([once, twice, twice, once, twice])
     assert rows["eq28_mean"].isna().all()
     assert fedbound.report(tmp_path / "out").exists()
@@ -219,6 +286,9 @@ MISTAKES = {
     "a = Algorithm(release=Release(offset=-1))": "offset = -1",
     "a = Algorithm(release={'n': Release(norm=float('nan'))})": "norm = nan",
     "a = Algorithm(release={'n': Release()})": "no rule sends the message n",
+    client("message", "return {'update': u, 'n': u if u.any() else 1}").replace(
+        "C())", "C(), release={'n': Release()})"
+    ): "`n` is empty, or changes its length",
     client("mesage", "return u"): "nothing calls C.mesage",
     client("finish", "return u"): "nothing calls C.finish",
     client("message", "u * 2"): "C.message should be a tensor or a number, but is None",
@@ -234,11 +304,12 @@ MISTAKES = {
     ): "own.e after C.remember should have shape",
     server("apply(self, x): return x"): "takes 2 positional arguments but 5 were given",
     client("message", "return u + torch.randn(len(u))"): "draw random numbers",
-    client("message", "C.e = u + getattr(C, 'e', 0); return C.e"): "Keep all state in `own`",
-    client(
-        "message", "self.first = getattr(self, 'first', u); return u - self.first"
-    ): "Keep all state in `own`",
-    client("message", "return u if now.round != 3 else u @ u @ u"): "line 5: RuntimeError",
+    client("message", "return u * np.random.default_rng().random()"): "gave two results",
+    client("message", "C.e = u + getattr(C, 'e', 0); return C.e"): "C.e has changed",
+    client("message", "return u / float(u.any()) ** -1"): "line 5: ZeroDivisionError",
+    client("message", "return u * u.topk(10).values[0]"): "a model with 9 parameters",
+    client("message", "return u if now.round != 4 else u @ u @ u"): "line 5: RuntimeError",
+    server("clip_norm(self, usual, own, now): return now.x"): "should return one number",
     server("direction(self, a, own, now): own.v = a; return a"): "Return it from init too",
     server("init(self, x): return {'lr': 1}"): "server_lr is already the name",
 }
@@ -247,7 +318,7 @@ MISTAKES = {
 @pytest.mark.parametrize("code", MISTAKES, ids=MISTAKES.values())
 def test_a_mistake_gets_one_message_that_names_it(code, tmp_path):
     (tmp_path / "mine.py").write_text(HEADER + textwrap.dedent(code))
-    (tmp_path / "run.toml").write_text(tomli_w.dumps(digits(algorithm="mine.py:a", rounds=4)))
+    (tmp_path / "run.toml").write_text(tomli_w.dumps(digits(algorithm="mine.py:a", rounds=5)))
     result = command("run", tmp_path / "run.toml", "--out", tmp_path / "run")
     if "now.round" in code:  # which only the run itself reaches
         assert (result.exit_code, MISTAKES[code] in result.stderr.splitlines()[-1]) == (2, True)

@@ -1,0 +1,171 @@
+"""All that a user's code can reach: attributes, closures, globals, helpers and their own in turn.
+
+It gives the code its name, and shows whether the code changes anything. A library's functions,
+classes and objects count by their names alone.
+"""
+
+import copyreg
+import dis
+import importlib
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, lru_cache
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+Leaf = tuple[str, str | bytes | CodeType | None]  # where, and what; None if it cannot be read
+
+_PLAIN = type(None), bool, int, float, complex, str, bytes, range
+_LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
+# What these do shows in the attributes, or is no part of a computation.
+_UNUSED = "init post_init new repr eq hash setattr delattr replace annotate annotate_func"
+_SKIPPED = {"_abc_impl", *(f"__{name}__" for name in _UNUSED.split())}
+
+
+def contents(*roots: Any) -> list[Leaf]:
+    """In an order that is the same in any process."""
+    walk = _Walk({_package(root.__module__) for root in roots} - {"fedbound"} | {"__main__"})
+    for root in roots:
+        walk.visit(getattr(root, "__name__", type(root).__name__), root)
+    return walk.leaves
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Of a function and its inner ones."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from instructions(inner)
+
+
+class _Walk:
+    def __init__(self, own: set[str]):
+        self.leaves: list[Leaf] = []
+        self._own = own  # packages that are the user's even if they are installed
+        self._seen: dict[Any, tuple[str, Any]] = {}  # each is kept, or its id could be reused
+
+    def visit(self, at: str, value: Any, names: tuple[str, ...] | None = None) -> None:
+        """Of a module, only the `names` count, if the code that reads it is known."""
+        if type(value) in _PLAIN:
+            return self.leaves.append((at, repr(value)))
+        key = id(value), names if isinstance(value, ModuleType) else None
+        if key in self._seen:
+            return self.leaves.append((at, self._seen[key][0]))
+        if not isinstance(value, tuple | frozenset | np.generic):  # which a copy need not share
+            self._seen[key] = at, value
+        try:
+            what, parts = self._opened(value, key[1])
+        except Exception:
+            what, parts = None, {}
+        self.leaves.append((at, what))
+        if isinstance(what, CodeType):
+            names = _named(what)[2]
+        for name, part in parts.items():
+            self.visit(at + name, part, names if isinstance(value, _HAS_GLOBALS) else None)
+
+    def _opened(self, value: Any, names: tuple[str, ...] | None) -> tuple[Any, dict[str, Any]]:
+        kind = type(value)
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, ModuleType):
+            if self._is_library(value.__name__):
+                return value.__name__, {}
+            known = vars(value)
+            wanted = [name for name in known if name[:2] != "__"] if names is None else names
+            return "module", {f".{name}": known[name] for name in wanted if name in known}
+        if isinstance(value, type):
+            return self._class(value)
+        if kind in (list, tuple):
+            return kind.__name__, {f"[{k}]": item for k, item in enumerate(value)}
+        if kind is dict and all(type(key) is str for key in value):
+            return "dict", {f".{key}": item for key, item in value.items()}
+        if kind in (set, frozenset):
+            return "set", {"": sorted(value, key=repr)}
+        if isinstance(value, torch.Tensor):
+            entries = value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8)
+            return entries.numpy().tobytes(), {".shape": f"{value.dtype} {value.shape}"}
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return value.tobytes(), {".shape": f"{value.dtype} {value.shape}"}
+        return self._object(value)
+
+    def _function(self, function: FunctionType) -> tuple[Any, dict[str, Any]]:
+        code, known, parts = function.__code__, function.__globals__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                parts[f"'s {name}"] = cell.cell_contents
+        if self._is_library(known.get("__name__", "")):
+            wrapped = getattr(function, "__wrapped__", None)
+            return _public(function), parts if wrapped is None else {"": wrapped}
+        globals_, imports, _ = _named(code)
+        parts |= {f"'s {name}": known[name] for name in globals_ if name in known}
+        for name in imports:
+            with suppress(ImportError, ValueError):
+                parts[f"'s import {name}"] = importlib.import_module(name)
+        if code.co_filename.startswith("<"):  # as it is after a trip to another process
+            code = code.replace(co_filename=known.get("__file__") or "")
+        defaults = function.__defaults__, function.__kwdefaults__
+        return code, parts | {"'s defaults": defaults, "": vars(function)}
+
+    def _class(self, kind: type) -> tuple[str, dict[str, Any]]:
+        if self._is_library(kind.__module__):
+            return _public(kind), {}
+        members = {
+            f".{name}": member
+            for name, member in sorted(vars(kind).items())
+            if name not in _SKIPPED and (name[:2] != "__" or isinstance(member, FunctionType))
+        }
+        return kind.__name__, members | {"'s bases": kind.__bases__}
+
+    def _object(self, value: Any) -> tuple[str, dict[str, Any]]:
+        kind = type(value)
+        if isinstance(value, MethodType):
+            return "method", {"": value.__func__, "'s self": value.__self__}
+        if isinstance(value, property):
+            return "property", {"": value.fget}
+        if self._is_library(kind.__module__):
+            if hasattr(kind, "__get__") and hasattr(value, "__wrapped__"):  # as by staticmethod
+                return kind.__name__, {"": value.__wrapped__}
+            for name, known in vars(sys.modules[kind.__module__]).items():
+                if known is value and name != "_":
+                    return name, {}
+        # What pickle would keep: how to make it, its state, and its items.
+        made: Any = copyreg.dispatch_table.get(kind, lambda v: v.__reduce_ex__(4))(value)
+        if isinstance(made, str):
+            return f"{_package(getattr(value, '__module__', None) or '')} {made}", {}
+        maker, arguments, state, *items = [*made[:5], None]
+        listed = [list(some) for some in items if some is not None]
+        return "object", {" ": (maker, arguments, *listed), "": state}
+
+    def _is_library(self, module: str) -> bool:
+        return (package := _package(module)) not in self._own and _is_installed(package)
+
+
+_HAS_GLOBALS = FunctionType, ModuleType
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _public(value: FunctionType | type) -> str:
+    return f"{_package(value.__module__ or '')} {value.__qualname__}"
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    known = package == "fedbound" or package in sys.builtin_module_names
+    return known or file.startswith(_LIBRARIES) or "-packages" in file
+
+
+@lru_cache(1024)
+def _named(code: CodeType) -> tuple[tuple[str, ...], ...]:
+    """The globals, the imports and the attributes that a function names."""
+    found = [(one.opname, one.argval) for one in instructions(code)]
+    kinds = ("_GLOBAL", "LOAD_NAME"), ("IMPORT_NAME",), ("_ATTR", "_METHOD", "IMPORT_FROM")
+    return tuple(tuple(sorted({name for op, name in found if op.endswith(k)})) for k in kinds)
