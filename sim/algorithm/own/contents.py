@@ -134,12 +134,12 @@ class _Walk:
                 if known is value and name != "_":
                     return name, {}
         # What pickle would keep: how to make it, its state, and its items.
-        made: Any = copyreg.dispatch_table.get(kind, lambda v: v.__reduce_ex__(4))(value)
-        if isinstance(made, str):
+        reduce = copyreg.dispatch_table.get(kind, lambda v: v.__reduce_ex__(4))
+        if isinstance(made := reduce(value), str):
             return f"{_package(getattr(value, '__module__', None) or '')} {made}", {}
-        maker, arguments, state, *items = [*made[:5], None]
-        listed = [list(some) for some in items if some is not None]
-        return "object", {" ": (maker, arguments, *listed), "": state}
+        parts = dict[int, Any](enumerate(made))
+        items = [list(parts.get(k) or ()) for k in (3, 4) if parts.get(k)]
+        return "object", {" ": (parts[0], parts[1], *items), "": parts.get(2)}
 
     def _is_library(self, module: str) -> bool:
         return (package := _package(module)) not in self._own and _is_installed(package)
