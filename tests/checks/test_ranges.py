@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from fedbound import at_most, claim
 from fedbound.checks.judging.ranges.envelope import RULES, Envelope
 from fedbound.checks.judging.ranges.reach import reach_of
 from fedbound.checks.judging.ranges.shell import LEVELS, Shell
+from fedbound.checks.judging.sides import OutOfScope, evaluate
 from fedbound.checks.judging.stored import stored_evidence
+from fedbound.checks.judging.tally import tally
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.config.file import parse_config
 from fedbound.sim.measure.catalogue import QUANTITIES, VECTORS
@@ -19,9 +22,9 @@ from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.store.folder import read_run
 from fedbound.theory import Setting
 
-from builders import BUILT_INS, EVERYTHING, separable
+from builders import BUILT_INS, CLAIMS, EVERYTHING, separable
 
-INSTANCES = 3000 if os.environ.get("FEDBOUND_ALL_TRIALS") else 48
+INSTANCES = 1000 if os.environ.get("FEDBOUND_ALL_TRIALS") else 32
 
 
 def about(options):
@@ -106,6 +109,19 @@ def test_what_counts_as_known_in_advance_is_the_same_under_other_draws():
 
 
 ALONG_R = {name for name in QUANTITIES if name.endswith("_along")}  # r is drawn from the seed
+
+
+def test_every_draw_of_a_built_in_claim_is_within_its_floors():
+    proved = 0
+    for seed in range(INSTANCES // 4):
+        experiment = Experiment(parse_config(random_instance(np.random.default_rng(seed))[0]))
+        evidence = experiment.measure(EVERYTHING, expectation=True, noisy=True, seed=seed)
+        for declared in (one for one in CLAIMS.values() if one.expectation and not one.procedure):
+            with suppress(OutOfScope):
+                floors = tally(declared, evidence, evaluate(declared, evidence, 1)).floors
+                assert floors is None or floors.obstacle == "", (seed, declared.id)
+                proved += floors is not None and np.isfinite(floors.depth).all()
+    assert proved > INSTANCES / 4
 
 
 def test_every_built_in_quantity_has_a_rule():

@@ -115,6 +115,12 @@ class Envelope:
         return _ANY_SIZE if varies else Interval.of(usual)
 
     @cached_property
+    def cohort_size(self) -> Interval:
+        """An enumeration fixes every round's, as it does the slots that are filled."""
+        listed = self.evidence.enumerated
+        return Interval.of(self.evidence.values["cohort_size"]) if listed else self.shell.cohort
+
+    @cached_property
     def curvature(self) -> Interval:
         return _up_to(min(self.s.L, self.s.L_f))
 
@@ -242,7 +248,7 @@ RULES: dict[str, _Rule] = {
     "clip_norm": lambda e: e.hyperparameter("clip_norm", e.s.S),
     "local_lr": lambda e: e.hyperparameter("local_lr", e.s.eta_l),
     "server_lr": lambda e: e.hyperparameter("server_lr", e.s.eta_g),
-    "cohort_size": lambda e: e.shell.cohort,
+    "cohort_size": lambda e: e.cohort_size,
     "discarded_count": lambda e: _up_to(e["cohort_size"]),
     **_each("clip_fraction kept_share discarded gate", lambda _: _up_to(1.0)),
     "aggregate_norm": lambda e: e.cohort_mean(e.sent),
