@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -24,10 +25,21 @@ def two_panels() -> Iterator[tuple[Figure, Axes, Axes]]:
         left, right = figure.subplots(1, 2)
         yield figure, left, right
         for panel in left, right:
+            _ground_bands(panel)
             if panel.get_legend_handles_labels()[0]:
                 panel.legend(
                     loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False
                 )
+
+
+def _ground_bands(panel: Axes) -> None:
+    """A band that reaches 0 goes to the foot of a logarithmic axis, which would else tear it."""
+    if panel.get_yscale() == "log":
+        foot, _ = panel.set_ylim(panel.get_ylim())
+        for band in (c for c in panel.collections if isinstance(c, PolyCollection)):
+            for path in band.get_paths():
+                heights = np.asarray(path.vertices)[:, 1]
+                heights[heights <= 0] = foot
 
 
 def by_round(

@@ -17,6 +17,8 @@ def state_figures(run: RunFolder) -> Iterator[Illustration]:
     """Two to a figure. A hyperparameter that never moves is left out."""
     charted = [q for name in run.summary.quantities if (q := run.summary.declared[name]).chart]
     state = [q for q in charted if not q.signature and run.tables[q.table][q.name].nunique() > 1]
+    if run.config.protocol.clip_quantile is not None:  # the panel of S shows it
+        state = [q for q in state if q.name != "server_clip_scale"]
     own = [q for q in charted if q.signature]
     for title, shown in ("The algorithm's state", state), ("Your quantities", own):
         for first in range(0, len(shown), 2):
@@ -31,8 +33,10 @@ def _figure(run: RunFolder, title: str, shown: list[Quantity]) -> Illustration:
         if len(shown) == 1:
             panels[1].remove()
     meanings = " ".join(f"{q.name}: {q.meaning.rstrip('.')}." for q in shown if q.meaning)
-    bands = " A band for clients holds the middle 80% of them."
-    caption = f"{meanings} Means over the replicates." + bands * any(q.by_client for q in shown)
+    when = "" if shown[0].signature else ", as each round starts"
+    bands = " A band for clients holds the middle 80% of the cohorts."
+    of_clients = any(q.by_client or q.name == "clip_norm" for q in shown)
+    caption = f"{meanings} Means over the replicates{when}." + bands * of_clients
     means = [run.tables[q.table].groupby("round")[q.name].mean() for q in shown]
     return Illustration(title, figure, caption, data=pd.concat(means, axis=1).reset_index())
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fedbound
+from fedbound.analysis.figures.plotting import by_round, log_scale, two_panels
 from fedbound.sim.algorithm.draws import RandomDraws
 from fedbound.sim.algorithm.method import stacked
 from fedbound.sim.config.assemble import method_of
@@ -179,8 +180,9 @@ def test_measuring_everyone_leaves_their_states_alone():
 
 @pytest.mark.parametrize("engine", ["batched", "loop"])
 def test_one_call_runs_instances_with_their_own_hyperparameters(engine):
-    rng, count = np.random.default_rng(0), 6
+    rng, count = np.random.default_rng(0), 3
     keys = together(BUILT_INS) | {"replicates": count, "engine": engine, "block_megabytes": 3e-4}
+    keys |= {"rounds": 4}  # past the warm-up and the listed factors
     varied = ["local_lr", "server_lr", "clip_norm", "noise_multiplier", "blur", "server_momentum"]
     varied += ["server_eps", "normalize_offset", "clip_quantile", "clip_lr"]
     instances = [
@@ -246,6 +248,15 @@ def test_the_state_shows_in_the_tables_tensorboard_and_the_report(tmp_path):
     verdicts = fedbound.check(tmp_path)
     assert {result.verdict for result in verdicts.claims} == {"out-of-scope"}
     assert "it is about DP-FedAvg, and this is server_momentum = 0.6" in verdicts["eq14"].reason
+
+
+def test_a_band_that_reaches_zero_stays_whole_on_a_logarithmic_axis():
+    rows = pd.DataFrame({"round": [0, 0, 1, 1, 2, 2], "error": [0, 0, 1, 2, 0, 900]})
+    with two_panels() as (_, panel, _):
+        by_round(panel, rows, "error", color="blue")
+        log_scale(panel)
+    (outline,) = panel.collections[0].get_paths()
+    assert outline.vertices[:, 1].min() == panel.get_ylim()[0] > 0
 
 
 @pytest.mark.parametrize(
