@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import fedbound
+from fedbound.checks.privacy.audit import foreign
 from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Rates
 from fedbound.checks.privacy.audit.release import gaussian
 from fedbound.checks.privacy.audit.simulated import sending, simulated_sampler
@@ -68,6 +69,12 @@ def test_the_audit_runs_the_simulators_real_code(name):
     with planted(FAULTS[name]):
         found = fedbound.audit(clip_norm=3, noise_multiplier=1, trials=30_000)
     assert found.violated == (name != "all clients share one noise")  # which only adds more
+
+
+@pytest.fixture
+def plain_probes(monkeypatch):
+    """For faults that these must show. test_audit_families.py has the others."""
+    monkeypatch.setattr(foreign, "foreign_families", lambda _: [])
 
 
 def aggregation(fault, clip_norm=0.5, sigma=1.0):
@@ -136,20 +143,25 @@ def test_a_faulty_mechanism_is_flagged(fault, probe):
 
 
 @pytest.mark.parametrize(("fault", "violated"), [(None, False), ("per-tensor clip", True)])
-def test_under_heavy_noise_a_group_shows_the_fault(fault, violated):
+def test_under_heavy_noise_a_group_shows_the_fault(fault, violated, request):
+    if violated:
+        request.getfixturevalue("plain_probes")
     found = fedbound.audit(
         aggregation(fault, sigma=8), clip_norm=0.5, noise_multiplier=8, trials=1500
     )
     assert (found.violated, found.planted_clients) == (violated, 8 if violated else 1)
 
 
+@pytest.mark.usefixtures("plain_probes")
 def test_under_light_noise_the_probe_that_shows_the_fault_is_still_chosen():
     faulty = aggregation("per-tensor clip", sigma=0.2)
     assert fedbound.audit(faulty, clip_norm=0.5, noise_multiplier=0.2, trials=5000).violated
 
 
 @pytest.mark.parametrize(("name", "status"), [("correct", 0), ("clips_each_tensor", 1)])
-def test_the_example_mechanisms(name, status):
+def test_the_example_mechanisms(name, status, request):
+    if status:
+        request.getfixturevalue("plain_probes")
     flags = ["--clip-norm", 1, "--noise-multiplier", 1, "--trials", 1000]
     result = command("audit", *flags, "--mechanism", f"{EXAMPLE}:{name}")
     assert (result.exit_code, "VIOLATED" in result.stdout) == (status, bool(status))

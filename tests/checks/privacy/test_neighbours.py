@@ -76,7 +76,10 @@ FAULTS = {
         edit(binding.bind, "1 if problem.one_at_a_time else ", ""),
     ),
     "padding to the largest client": (
-        lambda c: c.model == "tokens" and not c.settings["batch_size"],
+        lambda c: (
+            (c.model, c.settings["engine"]) == ("tokens", "auto")
+            and setting(batch_size=False, block_megabytes=False)(c)
+        ),
         edit(batches._pieces, "_by_own_size(counts)", "0 * counts + counts.max()"),
         edit(Network._why_not_batched, "self.keys is not None", "False"),
     ),
