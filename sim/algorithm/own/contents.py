@@ -12,7 +12,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -117,7 +117,8 @@ class _Walk:
         members = {
             f".{name}": member
             for name, member in sorted(vars(kind).items())
-            if name not in _SKIPPED and (name[:2] != "__" or isinstance(member, FunctionType))
+            if name not in _SKIPPED and not isinstance(member, MemberDescriptorType)
+            if name[:2] != "__" or isinstance(member, FunctionType)
         }
         return kind.__name__, members | {"'s bases": kind.__bases__}
 
@@ -139,7 +140,10 @@ class _Walk:
             return f"{_package(getattr(value, '__module__', None) or '')} {made}", {}
         parts = dict[int, Any](enumerate(made))
         items = [list(parts.get(k) or ()) for k in (3, 4) if parts.get(k)]
-        return "object", {" ": (parts[0], parts[1], *items), "": parts.get(2)}
+        match state := parts.get(2):
+            case (None | dict() as usual, dict(slots)):  # which a copy of its class may lack
+                state = (usual or {}) | slots
+        return "object", {" ": (parts[0], parts[1], *items), "": state}
 
     def _is_library(self, module: str) -> bool:
         return (package := _package(module)) not in self._own and _is_installed(package)

@@ -171,6 +171,8 @@ def test_a_name_and_its_guard_hold_in_another_process():
 
 
 class TopK(ClientRule):
+    __slots__ = ("k",)
+
     def __init__(self, k):
         self.k = k
 
@@ -178,6 +180,7 @@ class TopK(ClientRule):
         return u * (u.abs() >= u.abs().topk(min(self.k, len(u))).values[-1])
 
 
+@pytest.mark.usefixtures("in_process_sweeps")
 def test_two_settings_that_a_trial_cannot_tell_apart_are_two_algorithms(tmp_path):
     few, all_ = (Algorithm(client=TopK(k)) for k in (10, 1000))
     keys = {"centers": [list(range(12))], "start": [0] * 12, "shape": "quadratic", "clip_norm": 99}
