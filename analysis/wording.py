@@ -1,7 +1,7 @@
 """Numbers and results in words, the same in the report and in the terminal."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from fedbound.checks.judging.results import Result, Verdicts
@@ -45,6 +45,15 @@ def note(result: Result) -> str:
     if result.estimated_constants:
         parts.append("estimated constants")
     return "; ".join(filter(None, parts))
+
+
+def span(low: float, high: float) -> str:
+    ends = (f"{v:,.0f}" if 1 <= v < 1e5 and v % 1 == 0 else f"{v:.2g}" for v in (low, high))
+    return " to ".join(dict.fromkeys(ends))
+
+
+def ranges(covered: Mapping[str, tuple[float, float]]) -> str:
+    return ", ".join(f"{name} {span(*ends)}" for name, ends in covered.items())
 
 
 def headline(verdicts: Verdicts) -> str:

@@ -1,19 +1,25 @@
 """A claim's verdict from the search."""
 
+import math
 import zlib
-from collections import Counter
 
 from fedbound.checks.counterexample import counterexample_text
 from fedbound.checks.judging.claim import Claim, Verdict
+from fedbound.checks.judging.judge import Reading
 from fedbound.checks.judging.results import Result
 from fedbound.checks.judging.sides import ClaimError
 from fedbound.checks.judging.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.checks.search.climb import Budget, Search, Trial
+from fedbound.checks.search.adversary.duel import duels
+from fedbound.checks.search.climb import Budget, climb
+from fedbound.checks.search.coverage import REGIMES
 from fedbound.checks.search.examiner import MOST_CONFIRMATIONS
-from fedbound.checks.search.regimes import REGIMES
+from fedbound.checks.search.search import Search
+from fedbound.checks.search.shrink import rounded, shrink
+from fedbound.checks.worst.rates import first_growth, in_unit_class
 from fedbound.sim.compute.devices import threads
+from fedbound.sim.config.run import Config
 
 
 def false_alarm_level(claims: int) -> float:
@@ -27,7 +33,7 @@ def falsify(claim: Claim, seed: int, budget: Budget) -> Result:
     try:
         with threads(1):
             if (procedure := own_procedure(claim)) is None:
-                return _conclude(claim, own_seed, budget)
+                return (_of_rate if claim.hides_constant else _conclude)(claim, own_seed, budget)
             result, broken_by = procedure.verify(claim, own_seed, budget.audit_effort)
     except ClaimError as error:
         return Result.of(claim, "error", reason=str(error))
@@ -38,55 +44,86 @@ def falsify(claim: Claim, seed: int, budget: Budget) -> Result:
 
 def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
     search = Search(claim, seed)
-    search.run(budget)
-    trials = search.trials
-    if search.violation is not None:
-        smallest = search.shrink()
-        text = counterexample_text(claim, smallest.config)
-        return Result.of(claim, "refuted", smallest.reading, instances=len(trials), instance=text)
-    if len(trials) < FEWEST_INSTANCES:
-        reason = f"{len(trials)} instances were in scope, and a verdict takes {FEWEST_INSTANCES}"
-        reason += f" ({search.rejection})" if search.rejection else ""
-        return Result.of(claim, "inconclusive", instances=len(trials), reason=reason)
+    climb(search, budget.work)
+    covered, readings = search.coverage.summary(), [i.reading for i in search.ranked() if i.reading]
+    if found := shrink(search) if search.violation else _by_duel(search, budget, readings):
+        text = counterexample_text(claim, found[0])
+        return Result.of(claim, "refuted", found[1], instance=text, **covered)
+    if too_few := _too_few(search):
+        return too_few
 
     verdict: Verdict = "holds"
     reason = ""
-    if _unresolved(search):
-        verdict, reason = "inconclusive", "a suspected violation is too small to confirm"
+    if doubt := _unresolved(search):
+        verdict, reason, readings = "inconclusive", doubt.reason, [doubt]
     elif search.examiner.has_trivial:
         vacuity = Search(says_nothing(claim), seed)
         # An informative bound beats the trivial one over whole regions, which take less finding.
-        vacuity.run(budget._replace(climb=budget.climb[:1]))
+        climb(vacuity, budget.work / 3)
         if vacuity.violation is None and _unresolved(vacuity):
             verdict, reason = "inconclusive", "it holds, but may never beat its trivial bound"
-        elif vacuity.violation is None and len(vacuity.trials) >= FEWEST_INSTANCES:
+        elif vacuity.violation is None and vacuity.coverage.instances >= FEWEST_INSTANCES:
             verdict, reason = "vacuous", "never below its trivial bound"
 
-    ratios = [t.reading.sure_tightness for t in trials if t.reading.sure_tightness is not None]
-    by_slack = not ratios or any(trial.reading.signed for trial in trials)
-    nearest = max(trials, key=lambda trial: _representative(trial, by_slack)).reading
-    least_slack = abs(max(trial.reading.score for trial in trials))
-    reached = Counter(regime for trial in trials for regime in trial.regimes)
+    ratios = [r.sure_tightness for r in readings if r.sure_tightness is not None]
+    by_slack = not ratios or any(reading.signed for reading in readings)
+    nearest = max(readings, key=lambda reading: _representative(reading, by_slack))
+    least_slack = abs(max(reading.score for reading in readings))
     return Result.of(
         claim,
         verdict,
         nearest,
-        instances=len(trials),
         reason=reason,
         tightness=None if nearest.equality or by_slack else max(ratios),
         slack=least_slack if by_slack and not nearest.equality else None,
-        regimes={regime: reached[regime] for regime in REGIMES},
+        regimes={regime: search.coverage.regimes[regime] for regime in REGIMES},
+        **covered,
     )
 
 
-def _representative(trial: Trial, by_slack: bool) -> tuple[float, ...]:
-    """The instance to show came nearest, then has the narrowest interval, then most regimes."""
-    reading = trial.reading
+def _by_duel(
+    search: Search, budget: Budget, readings: list[Reading]
+) -> tuple[Config, Reading] | None:
+    """A violation on a function that the adversary makes up. Its other readings are added."""
+    pinned = {"T", "Q"} <= search.claim.given.keys()  # they are then likely to be its worst
+    for config, reading in duels(search, budget.work * (2 if pinned else 0.5)):
+        if reading.outcome == "broken":
+            return rounded(search.examiner, config, lambda r: r.outcome == "broken")
+        readings.append(reading)
+    return None
+
+
+def _too_few(search: Search) -> Result | None:
+    if search.scout.error:
+        raise search.scout.error
+    if (found := search.coverage.instances) >= FEWEST_INSTANCES and search.ranked():
+        return None
+    reason = f"{found} instances were in scope, and a verdict takes {FEWEST_INSTANCES}"
+    reason += f" ({search.scout.rejection})" if search.scout.rejection else ""
+    return Result.of(search.claim, "inconclusive", reason=reason, **search.coverage.summary())
+
+
+def _of_rate(claim: Claim, seed: int, budget: Budget) -> Result:
+    search = Search(in_unit_class(claim), seed, by_ratio=True)
+    climb(search, budget.work / 2)
+    if too_few := _too_few(search):
+        return too_few
+    if (growth := first_growth(search)) is None:
+        reason = "lhs/rhs did not keep growing with any size; that is evidence, not proof"
+        return Result.of(
+            claim, "holds", method="fitted rate", reason=reason, **search.coverage.summary()
+        )
+    text = counterexample_text(claim, growth.configs[-1], growth.along, growth.configs[:-1])
+    return Result.of(claim, "refuted", growth.reading, instance=text, **search.coverage.summary())
+
+
+def _representative(reading: Reading, by_slack: bool) -> tuple[float, ...]:
+    """The instance to show came nearest, and then has the narrowest interval."""
     nearness = reading.score if by_slack or reading.equality else reading.sure_tightness or 0
-    width = reading.margin / ((abs(reading.lhs) + abs(reading.rhs)) or 1)
-    clear = reading.lhs != 0 and reading.score > -1 and width < 0.1
-    return clear, round(nearness, 9), -width, len(trial.regimes)
+    size = (abs(reading.lhs) + abs(reading.rhs)) or 1
+    clear = reading.lhs != 0 and reading.score > -1 and reading.margin < 0.1 * size
+    return clear, round(nearness, 4), -reading.margin / size, -abs(math.log(size))
 
 
-def _unresolved(search: Search) -> bool:
-    return any(trial.reading.outcome == "suspect" for trial in search.trials)
+def _unresolved(search: Search) -> Reading | None:
+    return next((r for _, r in search.doubts.values() if r.outcome == "suspect"), None)

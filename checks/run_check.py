@@ -15,7 +15,7 @@ from fedbound.checks.judging.stored import stored_evidence, with_estimates
 from fedbound.checks.judging.tally import narrower_tallies, tally
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.sim.measure.catalogue import QUANTITIES
+from fedbound.sim.measure.catalogue import OF_OPTIMUM, QUANTITIES
 from fedbound.sim.measure.own import signature_of
 from fedbound.sim.measure.quantity import PLAIN_ONLY, Detail
 from fedbound.sim.store.folder import RunFolder
@@ -76,7 +76,7 @@ def _check(claim: Claim, run: RunFolder, evidence: Evidence, proven: Setting) ->
         if Detail.VECTORS in detail:
             why = f"a run stores no vectors such as {missing.name}; declare a @quantity"
             return Result.of(claim, "inconclusive", reason=why)
-        if not detail or (proven.algorithm and detail & PLAIN_ONLY):
+        if not detail or missing.name in OF_OPTIMUM or (proven.algorithm and detail & PLAIN_ONLY):
             return Result.of(claim, "out-of-scope", reason=f"this run has no {missing.name}")
         cure = "measure_path = true" if Detail.PATH in detail else "measure_every = 1"
         return Result.of(claim, "inconclusive", reason=f"not measured; run with {cure}")

@@ -12,6 +12,7 @@ import typer
 import fedbound
 from fedbound._cli import app
 from fedbound.analysis.sweep.grid import parse_grid
+from fedbound.checks.search.climb import PROFILES, Budget
 from fedbound.sim.config.file import parse_config
 
 from builders import ROOT, command, digits
@@ -20,6 +21,11 @@ from stored_runs import summary
 
 # These take minutes, so only their flags and files are checked.
 LONG = re.compile(r"--profile thorough|fashion_mnist|femnist|sweeps/(scaling|adaptive)")
+
+
+@pytest.fixture(autouse=True)
+def short_search(monkeypatch):
+    monkeypatch.setitem(PROFILES, "quick", Budget(0.5))
 
 
 def blocks(page, language):
@@ -32,6 +38,7 @@ def pages_with(language):
 
 
 @pages_with("sh")
+@pytest.mark.slow
 def test_commands(page, tmp_path, monkeypatch, in_process_sweeps):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for config in tmp_path.rglob("*.toml"):
@@ -67,6 +74,7 @@ def test_python(page, tmp_path, monkeypatch):
         "claims.md": lambda: (
             names["verdicts"].ok and fedbound.verify(claims=[names["agreement_is_bounded"]]).ok
         ),
+        "worst-cases.md": lambda: names["worst"].ratio == pytest.approx(1 / 18, rel=1e-3),
         "data.md": lambda: (names["guesses"] == names["y"]).float().mean() > 0.75,
         "convergence.md": lambda: (
             names["predicted"].grad_sq.total[-1] == pytest.approx(names["predicted"].floor.total)

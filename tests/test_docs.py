@@ -66,6 +66,7 @@ def test_each_kind_of_source_runs_from_its_example(name, tmp_path):
     assert (read_run(run).summary.clients, fedbound.check(run).ok) == (12, True)
 
 
+@pytest.mark.slow
 def test_the_open_question_can_be_put_to_the_search():
     verdicts = fedbound.verify(
         claims=ROOT / "examples" / "small_server_step.py", only="eq26-tilde-small-step"

@@ -55,6 +55,8 @@ BOUNDED_VARIANCE = Assumption(
     "variances bounded by σ_l² and σ_g²", lambda s: isfinite(s.sigma_l) and isfinite(s.sigma_g)
 )
 BOUNDED_BELOW = Assumption("f bounded below", lambda s: isfinite(s.f_star))
+CONVEX = Assumption("convex clients", lambda s: s.mu >= 0)
+STRONGLY_CONVEX = Assumption("μ-strongly convex clients", lambda s: s.mu > 0)
 
 EXACT_GRADIENTS = Assumption("exact gradients (σ_l = 0)", lambda s: s.sigma_l == 0)
 FIXED_SIZE = Assumption("fixed-size sampling", lambda s: s.sampling == "fixed")

@@ -36,6 +36,8 @@ class Setting:
     L_f: float = inf  # f itself is L_f-smooth; L always serves
     H: float = inf  # the trace of f's Hessian is at most H; L·d always serves
     f_star: float = -inf  # f ≥ f*
+    mu: float = -inf  # every f_i − μ‖x‖²/2 is convex; below 0 if some f_i is not
+    zeta_star: float = inf  # ζ*² = mean ‖∇f_i(x*)‖², at the x* of `distance`
 
     @property
     def tau(self) -> float:

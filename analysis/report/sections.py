@@ -115,7 +115,7 @@ def _problem(run: RunFolder) -> str:
     if config.data is not None:
         return f"{Path((config.model or Model()).kind).name} on {Path(config.data.source).name}"
     assert config.objective is not None
-    return f"separable {config.objective.shape} objective"
+    return f"{'separable ' * config.objective.plain}{config.objective.shape} objective"
 
 
 def _outcome(run: RunFolder, rounds: int) -> str:

@@ -34,6 +34,13 @@ def coverage_table(results: list[Result]) -> pd.DataFrame:
     return pd.DataFrame([{"claim": r.id, **r.regimes} for r in results if r.regimes])
 
 
+def range_table(results: list[Result]) -> pd.DataFrame:
+    """The least and the most of each setting that each unrefuted claim was tried on."""
+    unrefuted = [r for r in results if r.ranges and r.verdict != "refuted"]
+    spans = [{name: wording.span(*ends) for name, ends in r.ranges.items()} for r in unrefuted]
+    return pd.DataFrame([{"claim": r.id, **own} for r, own in zip(unrefuted, spans, strict=True)])
+
+
 def flat(table: pd.DataFrame) -> pd.DataFrame:
     """With one row of headers, and the index among the columns unless it only counts rows."""
     if any(table.index.names) or not pd.api.types.is_integer_dtype(table.index):

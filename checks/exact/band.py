@@ -14,7 +14,7 @@ from fedbound.checks.judging.judge import Outcome
 from fedbound.checks.judging.sides import OutOfScope
 from fedbound.sim.config.run import Config
 from fedbound.sim.measure.quantity import training_error
-from fedbound.sim.problems.separable import coefficients
+from fedbound.sim.problems.terms import coefficients
 from fedbound.theory.assumptions import NO_BLUR, NO_MASK
 from fedbound.theory.quadratic import predict_quadratic
 from fedbound.theory.setting import Setting
@@ -115,6 +115,8 @@ class Forecast:
             raise OutOfScope("needs plain DP-FedAvg")
         if config.objective is None or config.objective.shape != "quadratic":
             raise OutOfScope("needs a quadratic objective")
+        if not config.objective.plain:
+            raise OutOfScope("needs a quadratic of weights and centers alone")
         if unmet := NO_MASK.failure(s) or NO_BLUR.failure(s):
             raise OutOfScope(unmet)
         if s.N * s.d > _MOST_COEFFICIENTS:

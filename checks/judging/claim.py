@@ -2,17 +2,19 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from types import CodeType
 from typing import Literal, get_args
 
 from fedbound.checks.judging.evidence import Measurements
+from fedbound.checks.judging.given import Given, checked, conditions, seen
 from fedbound.checks.judging.subject import AnyAlgorithm, Subject, subject_of
 from fedbound.sim.errors import InputError
 from fedbound.sim.measure.quantity import Quantity
-from fedbound.theory.assumptions import Condition
+from fedbound.theory.assumptions import Condition, StepLimit
 from fedbound.theory.setting import Real, Setting, Terms
 
 Expected = Literal["holds", "refuted", "vacuous"]
@@ -94,12 +96,29 @@ class Claim:
     procedure: str | None = None  # one of checks/procedures.py, which decides in place of `compare`
     algorithm: Subject = field(default_factory=Subject)
     quantities: tuple[Quantity, ...] = ()  # the user's own that it can read
+    given: Given = field(default_factory=dict, hash=False)
 
     def unmet(self, setting: Setting) -> str | None:
         """The assumptions that the setting fails, in words; None if it meets them all."""
         if another := self.algorithm.failure(setting.algorithm):
             return another
-        return "; ".join(filter(None, (a.failure(setting) for a in self.assumes))) or None
+        s = seen(self.given, setting)
+        failures = [a.failure(s) for a in self._fixed]
+        if not any(failures):  # the others may count on those
+            top = self.algorithm.at_peak(s)
+            failures = [a.failure(top if isinstance(a, StepLimit) else s) for a in self.assumes]
+        return "; ".join(filter(None, failures)) or None
+
+    def sides(self, m: Measurements, setting: Setting) -> Comparison:
+        return self.compare(m, seen(self.given, setting))
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        return *self._fixed, *self.assumes
+
+    @cached_property
+    def _fixed(self) -> list[Condition]:
+        return [*conditions(self.given)]
 
 
 def claim(
@@ -113,6 +132,8 @@ def claim(
     rests_on: Iterable[str] = (),
     algorithm: AnyAlgorithm | None = None,
     quantities: Iterable[Quantity] = (),
+    given: Given | None = None,
+    hides_constant: bool = False,
 ) -> Callable[[Compare], Claim]:
     """Declare a claim: a function of (measurements, setting) that returns `at_most` or `equal`.
 
@@ -122,14 +143,16 @@ def claim(
 
     It is about DP-FedAvg, or about `algorithm`: an `Algorithm`, "file.py:name", or a dict of
     options of [protocol]. It can read the `quantities`, and those declared above it in its file.
+    `given` fixes settings, by their names in `s`. With `hides_constant`, the right side is the
+    bracket of an O(·).
     """
     if not isinstance(id, str) or not re.fullmatch(r"[^,\s][^,\n]{0,99}", id):
         raise InputError('a claim needs an id of 1 to 100 characters, no comma: @claim("my-id").')
     for name, value, allowed in ("per", per, Scope), ("expected", expected, Expected):
         if value not in get_args(allowed):
             raise InputError(f"claim {id}: {name} is {value!r}; use one of {get_args(allowed)}.")
-    conditions = tuple(assumes)
-    if not all(isinstance(condition, Condition) for condition in conditions):
+    assumed = tuple(assumes)
+    if not all(isinstance(condition, Condition) for condition in assumed):
         raise InputError(f"claim {id}: assumes should list fedbound.theory's assumptions.")
 
     listed = tuple(quantities)
@@ -141,7 +164,11 @@ def claim(
         nearby = (q for q in known.values() if isinstance(q, Quantity))
         own = {q.name: q for q in nearby if code and q.name in _names(code)}
         try:
-            subject = subject_of(algorithm, Path(code.co_filename if code else "").parent)
+            fixed, keys = checked({} if given is None else given), algorithm
+            if "momentum" in fixed:
+                keys = keys if isinstance(keys, Mapping) else {"algorithm": keys}
+                keys = {**keys, "server_momentum": fixed["momentum"]}
+            subject = subject_of(keys, Path(code.co_filename if code else "").parent)
         except InputError as error:
             raise InputError(f"claim {id}: {error}") from error
         return Claim(
@@ -152,7 +179,9 @@ def claim(
             compare=compare,
             per=per,
             expectation=expectation,
-            assumes=conditions,
+            assumes=assumed,
+            given=fixed,
+            hides_constant=hides_constant,
             expected=expected,
             source=source,
             rests_on=tuple(rests_on),

@@ -34,6 +34,7 @@ class Evidence:
     blocks: int
     enumerated: bool  # a block holds every cohort and minibatch
     dtype: str  # of training
+    precision: float = 0  # the values' relative error, if it is more than one round's rounding
     clients: NDArray[np.int64] | None = None  # [replicate, round, slot], for a stored run
     # If enumerated, the first slot of each kind of client. Slots of one kind are interchangeable,
     # and only their sum means anything in an expectation. None if slot i is client i.
@@ -45,7 +46,7 @@ class NotMeasured(Exception):
 
     def __init__(self, quantity: Quantity):
         super().__init__(quantity.name)
-        self.name, self.detail = quantity.name, quantity.detail
+        self.quantity, self.name, self.detail = quantity, quantity.name, quantity.detail
 
 
 class Measurements:
@@ -72,6 +73,7 @@ class Measurements:
 
     def cohort_sum(self, values: Any) -> Any:
         """The sum of per-client values over each round's cohort."""
+        self._look_up("discarded")  # which tells the search that single clients matter
         if isinstance(values, Vector):
             return values.of(self.cohort_sum(values.entries))
         return np.where(self._evidence.present, values, 0).sum(-2, keepdims=True)

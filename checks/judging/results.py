@@ -48,6 +48,7 @@ class Result(BaseModel):
     tightness: float | None = None
     slack: float | None = None
     regimes: dict[str, int] = {}
+    ranges: dict[str, tuple[float, float]] = {}
     estimated_constants: bool = False
     instance: str | None = None
     sequence: list[dict[str, float]] = []
@@ -67,6 +68,7 @@ class Result(BaseModel):
                 "terms": reading.terms,
                 "margin": reading.margin if math.isfinite(reading.margin) else None,
                 "sequence": reading.sequence,
+                "reason": reading.reason,
             } | more
         return cls(
             id=claim.id,
@@ -74,7 +76,7 @@ class Result(BaseModel):
             expected=claim.expected,
             statement=claim.statement,
             source=claim.source,
-            assumptions=[condition.statement for condition in claim.assumes],
+            assumptions=[condition.statement for condition in claim.conditions],
             algorithm=claim.algorithm.name,
             rests_on=list(claim.rests_on),
             finding=claim.finding,

@@ -21,7 +21,7 @@ _POOL = 2**16 + 1
 
 
 def relative_error(evidence: Evidence) -> float:
-    return training_error(evidence.dtype, evidence.setting.Q)
+    return max(training_error(evidence.dtype, evidence.setting.Q), evidence.precision)
 
 
 class _Sizes:
@@ -68,13 +68,36 @@ class _Sizes:
         return np.minimum(self.s.S, self.s.tau * (self.largest + self.error * self.gradient))
 
     @cached_property
+    def slip(self) -> Array:
+        """For a local change, whose steps can cancel, and each of whose gradients may have."""
+        return self.tau * self.gradient
+
+    @cached_property
+    def mean_slip(self) -> Array:
+        """The same for a mean of clipped updates."""
+        kept = np.fmax.reduce(self.values["alpha"], 2, keepdims=True, initial=0)
+        return self.sent + np.fmax(kept, self.values.get("alpha_mean", 0)) * self.slip
+
+    @cached_property
     def position(self) -> Array:
-        return self.values["model_norm"] + self.values["step_norm"]
+        moved = self.values["step_norm"] + self.s.eta_g * self.mean_slip
+        return self.values["model_norm"] + moved
 
     @cached_property
     def loss(self) -> Array:
         slope = self.values["grad_norm"] + self.values["grad_change"]
         return self.values["loss_scale"] + slope * self.position
+
+    @cached_property
+    def journey(self) -> Array:
+        """For a distance to x*, whose gradient is 0 only up to rounding."""
+        return self.position + self.values["distance"] + self.s.eta_g * self.tau * self.gradient
+
+    @cached_property
+    def gap(self) -> Array:
+        """The terms of f at x* are within this of those at x."""
+        moved = self.values["distance"]
+        return self.loss + moved * (self.gradient + self.curvature * moved)
 
 
 @cache

@@ -12,11 +12,21 @@ from fedbound.checks.judging.evidence import Array, Evidence, Measurements, NotM
 from fedbound.checks.judging.rounding import SHAKES, Shaker, relative_error
 from fedbound.theory.setting import Real, Setting
 
-CONSTANTS = ("L", "G", "sigma_l", "sigma_g", "L_f", "H", "f_star")
+CONSTANTS = ("L", "G", "sigma_l", "sigma_g", "L_f", "H", "f_star", "mu", "zeta_star")
 
 
 class ClaimError(Exception):
     """The claim's own code raised, or gave something that is not a finite number."""
+
+
+def leaves_range(claim: Claim, evidence: Evidence) -> bool:
+    """Whether the claim's arithmetic overflows or underflows, so that its sides mean nothing."""
+    try:
+        with np.errstate(all="ignore", over="raise", under="raise"):
+            comparison = _call(claim, evidence, lambda name: evidence.values[name].copy())
+            return bool((np.abs(np.nan_to_num(_gap(comparison), posinf=0, neginf=0)) > 1e250).any())
+    except ClaimError as error:
+        return isinstance(error.__cause__, FloatingPointError | OverflowError)
 
 
 class OutOfScope(Exception):
@@ -35,6 +45,7 @@ class Sides:
     equality: bool
     has_trivial: bool
     noisy: bool  # whether it reads something that the round's own noise can enter
+    reads: frozenset[str]
 
 
 def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
@@ -71,6 +82,7 @@ def evaluate(claim: Claim, evidence: Evidence, shakes: int = SHAKES) -> Sides:
         equality=comparison.equality,
         has_trivial=comparison.trivial is not None,
         noisy=any(evidence.declared[name].noisy for name in reads),
+        reads=frozenset(reads),
     )
 
 
@@ -96,7 +108,7 @@ def _call(
     jitter: Callable[[], float] = lambda: 1,
 ) -> Comparison:
     try:
-        result = claim.compare(Measurements(evidence, look_up, jitter), evidence.setting)
+        result = claim.sides(Measurements(evidence, look_up, jitter), evidence.setting)
         if not isinstance(result, Comparison):
             raise TypeError("a claim should return at_most(...) or equal(...)")
         terms = type(result.rhs)({str(name): _axes(term) for name, term in result.rhs.items()})

@@ -8,8 +8,9 @@ import pandas as pd
 from fedbound.checks.judging.evidence import Array, Evidence, setting_of
 from fedbound.sim.algorithm.problem import Constants
 from fedbound.sim.errors import InputError
-from fedbound.sim.measure.catalogue import VECTORS
+from fedbound.sim.measure.catalogue import OF_OPTIMUM, VECTORS
 from fedbound.sim.measure.quantity import TABLES, scheduled_detail
+from fedbound.sim.problems.hull import PRECISION
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
@@ -41,6 +42,8 @@ def stored_evidence(run: RunFolder) -> Evidence:
         raise InputError(f"{run.path}: the tables do not match config.toml. Restore it.") from None
     if config.protocol.noise_at == "server":
         values.pop("noise_error", None)
+    if summary.constants.get("zeta_star") is None:  # x* is not known
+        values = {name: v for name, v in values.items() if name not in OF_OPTIMUM}
     constants = {known.name: summary.constants.get(known.name) for known in fields(Constants)}
     setting = setting_of(
         config,
@@ -61,6 +64,7 @@ def stored_evidence(run: RunFolder) -> Evidence:
         blocks=config.replicates,
         enumerated=setting.P == setting.N and _exact_gradients(run),
         dtype=config.dtype,
+        precision=PRECISION if config.objective and config.objective.shape == "hull" else 0,
         clients=clients,
     )
 

@@ -1,6 +1,7 @@
 """Which algorithm a claim is about."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from fedbound.sim.algorithm.rules import Algorithm
 from fedbound.sim.config.file import parse_section, placed
 from fedbound.sim.config.options import Options
 from fedbound.sim.errors import InputError
+from fedbound.theory.setting import Setting
 
 AnyAlgorithm = Algorithm | str | Mapping[str, Any]
 PLAIN = "DP-FedAvg"
@@ -21,6 +23,18 @@ class Subject(NamedTuple):
         if self.name == other:
             return None
         return f"it is about {self.name or PLAIN}, and this is {other or PLAIN}"
+
+    def peak(self, key: str) -> float:
+        """The largest factor of a step size's schedule."""
+        schedule = getattr(self.options, f"{key}_schedule")
+        return schedule.peak if schedule else 1
+
+    def at_peak(self, s: Setting) -> Setting:
+        """With the largest steps that the schedules take, which a step limit must allow."""
+        if not self.name:
+            return s
+        local, server = self.peak("local_lr"), self.peak("server_lr")
+        return replace(s, eta_l=s.eta_l * local, eta_g=s.eta_g * server)
 
 
 def subject_of(algorithm: AnyAlgorithm | None, folder: Path = Path()) -> Subject:

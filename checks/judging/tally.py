@@ -19,7 +19,12 @@ _LARGEST_TALLY = 2**26
 _BLOCKS_FOR_REACH = 8
 
 Method = Literal[
-    "path by path", "exact expectation", "sampled", "sampled along the run", "sequence"
+    "path by path",
+    "exact expectation",
+    "sampled",
+    "sampled along the run",
+    "sequence",
+    "fitted rate",
 ]
 
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,11 +52,16 @@ def stream(seed: int, *place: int) -> int:
 
 
 class Cohort(NamedTuple):
-    """C ≥ 1 slots for each replicate. A slot that is not `present` is padding, and adds nothing."""
+    """C ≥ 1 slots for each replicate. A slot that is not `present` is padding, and adds nothing.
+
+    In an enumeration a slot can stand for several identical clients. `present` then counts the
+    members among them, and `copies` all of them.
+    """
 
     clients: Indices  # [R, C], distinct within a replicate
-    present: NDArray[np.bool_]  # [R, C]
+    present: NDArray[Any]  # [R, C]
     samples: Uniforms | None  # [R, C, gradients, sample_width]
+    copies: Indices | None = None  # [R, C]
 
 
 class Draws(ABC):

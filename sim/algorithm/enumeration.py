@@ -1,8 +1,6 @@
-"""Every outcome of a small separable run, as weighted replicates for the real engine."""
+"""Every outcome of a small run, as weighted replicates for the real engine."""
 
-import math
 from collections.abc import Callable
-from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,83 +8,78 @@ from torch import Tensor
 
 from fedbound.sim.algorithm.draws import Cohort, Draws
 from fedbound.sim.algorithm.method import Method
-from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.algorithm.outcomes import Lottery, digits, outcomes
+from fedbound.sim.algorithm.problem import Indices, Problem, Uniforms
 from fedbound.sim.compute.blocks import Block
 from fedbound.sim.compute.devices import upload
 
 
-def count_paths(problem: Problem, method: Method) -> int:
-    """The sequences of cohorts and gradient signs in a run, counted up to 2**64."""
-    clients, size = problem.clients, method.cohort_size
-    fixed = method.sampling == "fixed" or size == clients
-    cohorts = math.comb(clients, min(size, clients - size, 64)) if fixed else 2 ** min(clients, 64)
-    signs = clients * method.gradients_per_client * problem.sample_width
-    return min((cohorts << min(signs, 64)) ** min(method.rounds, 64), 2**64)
+def lottery_of(problem: Problem, method: Method, everyone: bool) -> Lottery:
+    return Lottery(
+        copies=problem.copies,
+        cohort_size=method.cohort_size,
+        poisson=method.sampling == "poisson",
+        values=problem.chances.shape[1] if problem.sample_width else 1,
+        gradients=method.gradients_per_client,
+        everyone=everyone,
+    )
+
+
+def samples_for(problem: Problem, values: Indices) -> Uniforms:
+    """The samples that give these values [M, C, gradients] of the noise, in each instance."""
+    middles = problem.chances.cumsum(1) - problem.chances / 2
+    return middles[:, values].reshape(-1, *values.shape[1:], 1)
 
 
 class EnumeratedDraws(Draws):
-    """`blocks` copies of the whole tree of outcomes over the rounds.
+    """For each instance, `blocks` copies of the whole tree of outcomes over the rounds.
 
     Gaussian noise cannot be enumerated, so each block draws its own and shares it among its
     outcomes. A block's weighted mean is then an exact expectation given its noise.
     """
 
-    def __init__(self, problem: Problem, method: Method, seed: int, blocks: int):
+    def __init__(self, problem: Problem, method: Method, seed: int, blocks: int, lottery: Lottery):
         super().__init__(problem, method, seed)
-        self.blocks = blocks
-        members, chances = _cohorts(problem.clients, method)
-        shape = (problem.clients, method.gradients_per_client, problem.sample_width)
-        signs = _all_bits(math.prod(shape))
-        self._members = np.repeat(members, len(signs), axis=0)
-        self._chances = np.repeat(chances, len(signs)) / len(signs)
-        samples = (0.25 + signs / 2).reshape(len(signs), *shape)
-        self._samples = np.tile(samples, (len(members), 1, 1, 1))
-        self._paths = len(self._chances) ** method.rounds
-        self.replicates = blocks * self._paths
+        self.blocks, self.lottery, self._outcomes = blocks, lottery, outcomes(lottery)
+        logs = np.tile(self._outcomes.log_ways, (problem.instances, 1))
+        if problem.sample_width:
+            logs += np.log(problem.chances) @ self._outcomes.draws.T
+        chances = np.exp(logs - logs.max(1, keepdims=True))
+        self._chances = chances / chances.sum(1, keepdims=True)  # [B, outcome]
+        self._paths = logs.shape[1] ** method.rounds
+        self.replicates = problem.instances * blocks * self._paths
+        self._clients = (np.cumsum(lottery.copies) - lottery.copies).repeat(lottery.slots)
 
     @property
     def weights(self) -> NDArray[np.float64]:
         """Each replicate's probability within its block."""
-        return np.prod([self._chances[self._outcome(t)] for t in range(self.method.rounds)], 0)
+        rounds = range(self.method.rounds if self._paths > 1 else 1)
+        return np.prod([self._chances[:, self._outcome(t)] for t in rounds], 0).ravel()
 
     def cohort(self, t: int) -> Cohort:
-        outcome = self._outcome(t)
-        return Cohort(
-            clients=np.tile(np.arange(self.problem.clients), (self.replicates, 1)),
-            present=self._members[outcome],
-            samples=self._samples[outcome] if self.problem.sample_width else None,
-        )
+        outcome, each, samples = self._outcome(t), (self.problem.instances, 1), None
+        members, copies = self._outcomes.members[outcome], self._outcomes.copies[outcome]
+        if self.problem.sample_width:
+            values = digits(self.lottery, self._outcomes.patterns[outcome])
+            samples = samples_for(self.problem, values)
+        clients = np.tile(self._clients, (self.replicates, 1))
+        if max(self.lottery.copies) == 1:
+            return Cohort(clients, np.tile(members == 1, each), samples)
+        return Cohort(clients, np.tile(members, each), samples, np.tile(copies, each))
 
     def noise(self, t: int, slots: int, message: int, width: int) -> Callable[[Block], Tensor]:
         whole = self._normal(t, message)((self.blocks, slots, width))
-        whole = whole.repeat_interleave(self._paths, dim=0)
+        whole = whole.repeat_interleave(self._paths, dim=0).repeat(self.problem.instances, 1, 1)
         return lambda block: whole[block.rows, block.columns]
 
     def expectation(self, t: int, values: Tensor) -> Tensor:
         """The exact mean of values [R, ...] over round t's outcomes, given the earlier rounds."""
-        outcomes = len(self._chances)
-        tree = values.reshape(self.blocks * outcomes**t, outcomes, -1)
-        mean = (tree * upload(self._chances, self.device)[:, None]).sum(1, keepdim=True)
+        instances, count = self._chances.shape
+        tree = values.reshape(instances, self.blocks * count**t, count, -1)
+        mean = (tree * upload(self._chances, self.device)[:, None, :, None]).sum(2, keepdim=True)
         return mean.expand_as(tree).reshape(values.shape)
 
-    def _outcome(self, t: int) -> NDArray[np.int64]:
-        """Each replicate's outcome in round t: a digit of its index, the first round highest."""
-        outcomes = len(self._chances)
-        later = outcomes ** (self.method.rounds - 1 - t)
-        return np.arange(self.replicates) // later % outcomes
-
-
-def _all_bits(length: int) -> NDArray[np.bool_]:
-    return (np.arange(2**length)[:, None] >> np.arange(length) & 1).astype(bool)
-
-
-def _cohorts(clients: int, method: Method) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-    """Every possible cohort as a row of memberships, and its probability."""
-    size = method.cohort_size
-    if method.sampling == "poisson" and size < clients:
-        members = _all_bits(clients)
-        return members, np.where(members, size / clients, 1 - size / clients).prod(1)
-    chosen = np.array(list(combinations(range(clients), size)))
-    members = np.zeros((len(chosen), clients), dtype=bool)
-    np.put_along_axis(members, chosen, True, axis=1)
-    return members, np.full(len(chosen), 1 / len(chosen))
+    def _outcome(self, t: int) -> Indices:
+        """In round t, for one instance's replicates: a digit of the index, the first highest."""
+        count = self._chances.shape[1]
+        return np.arange(self.blocks * self._paths) // count ** (self.method.rounds - 1 - t) % count

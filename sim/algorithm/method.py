@@ -1,10 +1,10 @@
 """All that a round does, as one value. `step` reads nothing else, and nor does the accountant."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -20,8 +20,6 @@ from fedbound.sim.algorithm.rules import (
     overrides,
 )
 from fedbound.sim.errors import InputError
-
-_STRUCTURE = "sparsity", "schedules"  # their real numbers decide what is computed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,30 +96,3 @@ def with_noise(releases: Mapping[str, Release], sigma: float) -> dict[str, Relea
         else r
         for name, r in releases.items()
     }
-
-
-def stacked(methods: Sequence[Method], like: Tensor) -> Method:
-    """One method whose replicate k follows `methods[k]`. They may differ only in real numbers."""
-    names = {method.name for method in methods}
-    name = names.pop() if len(names) == 1 else "several settings"
-    return _stacked([replace(method, name=name) for method in methods], like, "method")
-
-
-def _stacked(values: Sequence[Any], like: Tensor, where: str) -> Any:
-    first = values[0]
-    if all(value == first for value in values):
-        return first
-    if all(type(value) is type(first) for value in values) and where not in _STRUCTURE:
-        if isinstance(first, float):
-            return like.new_tensor(values)
-        if isinstance(first, tuple) and len(set(map(len, values))) == 1:
-            return tuple(_stacked(column, like, where) for column in zip(*values, strict=True))
-        if isinstance(first, dict) and len(set(map(tuple, values))) == 1:
-            return {key: _stacked([value[key] for value in values], like, key) for key in first}
-        if is_dataclass(first):
-            return replace(values[0], **_stacked([_fields(v) for v in values], like, where))
-    raise InputError(f"the replicates of one call cannot differ in {where}.")
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return {known.name: getattr(value, known.name) for known in fields(value)}

@@ -33,6 +33,8 @@ class Constants:
     L_f: float | None = None
     H: float | None = None
     f_star: float | None = None
+    mu: float | None = None
+    zeta_star: float | None = None
 
 
 class Evaluation(NamedTuple):
@@ -42,6 +44,13 @@ class Evaluation(NamedTuple):
     gradient: Tensor  # [R, d]
     loss_scale: Tensor  # [R]
     grad_scale: Tensor  # [R]
+
+
+class Optimum(NamedTuple):
+    """A global minimum of each instance, in float64. NaN for one that has none."""
+
+    x: Tensor  # [B, d]
+    loss: Tensor  # [B]
 
 
 class Names(NamedTuple):
@@ -91,6 +100,12 @@ class Problem(ABC):
     prefers_loop = False  # whether to train one client at a time
     notes: Sequence[str] = ()  # what a user should know of it before a run
 
+    instances = 1  # B: a search runs many problems of one shape at once
+    optimum: Optimum | None = None
+    precision = 0.0  # the relative error of its gradients, if it is more than rounding
+    copies: tuple[int, ...] = ()  # the lengths of the runs of identical clients, if known
+    chances = np.full((1, 2), 0.5)  # [B, outcomes]: the parts of [0, 1) that a sample picks
+
     names = Names([], [], [])
     named_clients = False  # whether they are the data's own users
     keys: Keys | None = None  # of the clients' own draws; None if they share their streams
@@ -109,6 +124,15 @@ class Problem(ABC):
     @property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.tensors.values()]
+
+    def starts(self, replicates: int) -> Tensor:
+        return self.start.expand(replicates, -1)
+
+    def by_replicate(self, values: Tensor, replicates: int) -> Tensor:
+        """From one for each instance to what broadcasts against the replicates."""
+        if self.instances == 1:
+            return values
+        return values.repeat_interleave(replicates // self.instances, 0)
 
     def split(self, x: Tensor) -> list[Tensor]:
         """Views of x [..., d], one for each tensor."""
@@ -137,6 +161,10 @@ class Problem(ABC):
 
     @abstractmethod
     def constants(self) -> Constants: ...
+
+    def curvature(self, replicates: int) -> Tensor | float:
+        """Each replicate's L, or 0 if there is none."""
+        return self.constants().L or 0
 
     def require_sound(self) -> None:  # noqa: B027
         """Raise InputError if the problem has turned out to keep state between clients."""

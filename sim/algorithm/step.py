@@ -94,7 +94,7 @@ class Simulator:
     clients_at_once: int
 
     def start(self) -> State:
-        x = self.problem.start.expand(self.draws.replicates, -1)
+        x = self.problem.starts(self.draws.replicates)
         return first_state(self.method, x, self.problem.clients)
 
     def rounds(self, state: State | None = None, watcher: Watcher | None = None) -> Iterator[Round]:

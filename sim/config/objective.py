@@ -1,27 +1,61 @@
-"""The [objective] table: functions whose constants are known."""
+"""The [objective] table: functions whose constants are known. docs/objectives.md defines them."""
 
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
 
 Coordinate = Annotated[float, Field(ge=-1e30, le=1e30), Numeric]
+Rows = list[list[Coordinate]]
+Sizes = list[Annotated[int, Field(ge=1), Numeric]]
+
+MOST_AXES, WORST_CONDITION = 8, 100
+_MOST_PARABOLAS = 1000
+_OF_ANY = {"shape", "start", "tensor_sizes", "copies"}
+_OF_HULLS = {"parabolas", "curvature", "minimiser"}
+_PLAIN = {*_OF_ANY, "weights", "centers", "gradient_noise", "clients", "dimension", "heterogeneity"}
 
 
 class Objective(Section):
-    shape: Annotated[Literal["huber", "cosine", "quadratic"], AnyCase] = Field(
-        description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij)"
+    shape: Annotated[Literal["huber", "cosine", "quadratic", "hull"], AnyCase] = Field(
+        description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij), or a [hull](objectives.md#hulls)"
     )
-    weights: list[list[Coordinate]] | None = Field(default=None, description="w: N rows of d")
-    centers: list[list[Coordinate]] | None = Field(
-        default=None, description="c: N rows of d; default 0"
+    weights: Rows | None = Field(default=None, description="w: a row of d for each client")
+    centers: Rows | None = Field(default=None, description="c: as many rows; default 0")
+    tilts: Rows | None = Field(default=None, description="b: as many rows; adds ⟨b_i, x⟩")
+    ridge: Number | None = Field(default=None, ge=0, le=1e30, description="m: adds m‖x‖²/2")
+    width: Number | None = Field(
+        default=None, ge=1e-15, le=1e15, description="δ: φ(r) becomes δ²φ(r/δ)"
+    )
+    axes: Rows | None = Field(default=None, description="A, d by d: f_i is taken at Ax")
+    copies: Sizes | None = Field(
+        default=None, description="how many clients each row stands for; default 1"
+    )
+    parabolas: list[Rows] | None = Field(
+        default=None, description="of a hull: for each client, rows of a vertex and its height"
+    )
+    curvature: list[Coordinate] | None = Field(
+        default=None, min_length=2, max_length=2, description="of a hull: [μ, L]"
+    )
+    minimiser: list[Coordinate] | None = Field(
+        default=None, description="of a convex hull: x*, which a common tilt makes exact"
     )
     start: list[Coordinate] | None = Field(default=None, description="x_1; default all ones")
     gradient_noise: list[Coordinate] | None = Field(
-        default=None, description="v: each gradient is ∇f_i ± v; default 0"
+        default=None, description="v: each gradient is ∇f_i + ξv; default 0"
     )
-    tensor_sizes: list[Annotated[int, Field(ge=1), Numeric]] | None = Field(
+    noise_values: list[Coordinate] | None = Field(
+        default=None,
+        min_length=2,
+        max_length=16,
+        description="those of ξ, before their mean is taken off; default −1 and 1",
+    )
+    noise_chances: list[Annotated[float, Field(ge=1e-9, le=1), Numeric]] | None = Field(
+        default=None, description="their probabilities; default equal"
+    )
+    tensor_sizes: Sizes | None = Field(
         default=None, description="splits x into tensors, each masked alone; default one tensor"
     )
     clients: Count | None = Field(
@@ -40,30 +74,76 @@ class Objective(Section):
     @property
     def size(self) -> tuple[int, int]:
         """(N, d)."""
+        rows, d = self.rows
+        return sum(self.copies) if self.copies else rows, d
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """The kinds of client, and d."""
+        if self.parabolas is not None:
+            return len(self.parabolas), len(self.parabolas[0][0]) - 1
         if self.weights is not None:
             return len(self.weights), len(self.weights[0])
         assert self.clients is not None
         assert self.dimension is not None
         return self.clients, self.dimension
 
+    @property
+    def plain(self) -> bool:
+        """Whether it is just Σ_j w_ij φ(x_j − c_ij) ± v, with a row for each client."""
+        return self._stated <= _PLAIN - {"copies"}
+
+    @property
+    def _stated(self) -> set[str]:
+        return {key for key, value in self if value != type(self).model_fields[key].default}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.weights is None:
+        if self.shape == "hull":
+            self._require_hull()
+        elif misplaced := self._stated & _OF_HULLS:
+            raise ValueError(f'{min(misplaced)} goes with shape = "hull"; remove it')
+        elif self.weights is None:
             if self.clients is None or self.dimension is None or self.centers is not None:
                 raise ValueError("give weights, or just clients and dimension for a random one")
         elif self.clients is not None or self.dimension is not None:
             raise ValueError("weights already fix the size; remove clients and dimension")
         elif not self.weights or not self.weights[0]:
             raise ValueError("weights is empty; give one row of numbers for each client")
-        clients, d = self.size
-        if clients * d > 10**8:
+        count, d = self.rows
+        if self.size[0] * d > 10**8:
             raise ValueError("clients × dimension is over the limit of 100,000,000; lower one")
-        for name, rows in ("weights", self.weights), ("centers", self.centers):
-            if rows is not None and (len(rows) != clients or any(len(r) != d for r in rows)):
-                raise ValueError(f"{name} should be {clients} rows of {d} numbers each")
-        for name, row in ("start", self.start), ("gradient_noise", self.gradient_noise):
-            if row is not None and len(row) != d:
+        for name, due in ("weights", count), ("centers", count), ("tilts", count), ("axes", d):
+            rows = getattr(self, name)
+            if rows is not None and (len(rows) != due or any(len(r) != d for r in rows)):
+                raise ValueError(f"{name} should be {due} rows of {d} numbers each")
+        for name in "start", "gradient_noise", "minimiser":
+            if (row := getattr(self, name)) is not None and len(row) != d:
                 raise ValueError(f"{name} has {len(row)} numbers; it should have d = {d}")
+        if self.copies is not None and len(self.copies) != count:
+            raise ValueError(f"copies should have a number for each of the {count} rows")
         if self.tensor_sizes is not None and sum(self.tensor_sizes) != d:
             raise ValueError(f"tensor_sizes should add up to d = {d}")
+        if self.axes and (d > MOST_AXES or not np.linalg.cond(self.axes) <= WORST_CONDITION):
+            raise ValueError(
+                f"axes needs d ≤ {MOST_AXES}, and a condition number of at most {WORST_CONDITION}"
+            )
+        if (chances := self.noise_chances) is not None and (
+            len(chances) != len(self.noise_values or "±1") or abs(sum(chances) - 1) > 1e-9
+        ):
+            raise ValueError("noise_chances should add up to 1, with one for each of noise_values")
         return self
+
+    def _require_hull(self) -> None:
+        if misplaced := self._stated - _OF_ANY - _OF_HULLS:
+            raise ValueError(f"a hull has no {min(misplaced)}; remove it")
+        rows = [row for client in self.parabolas or () for row in client]
+        if not rows or not all(self.parabolas or ()) or len({len(row) for row in rows}) > 1:
+            raise ValueError("a hull needs parabolas: for each client, rows of d + 1 numbers")
+        if len(rows[0]) < 2 or max(map(len, self.parabolas or ())) > _MOST_PARABOLAS:
+            raise ValueError(f"a client has at most {_MOST_PARABOLAS} parabolas, and d ≥ 1")
+        low, high = self.curvature or (0, 0)
+        if not -high <= low < high:
+            raise ValueError("a hull needs curvature = [μ, L], with −L ≤ μ < L")
+        if self.minimiser is not None and low < 0:
+            raise ValueError("only a convex hull (μ ≥ 0) can state its minimiser; remove it")

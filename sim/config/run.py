@@ -43,6 +43,12 @@ class Counterexample(Section):
     claims_file: str | None = Field(
         default=None, description="the file that declares it, if not built in"
     )
+    along: Literal["T", "Q", "N", "P", "d"] | None = Field(
+        default=None, description="for an O(·) claim, the size along which its ratio grows"
+    )
+    earlier: list[dict[str, Any]] | None = Field(
+        default=None, description="the configs of the smaller sizes"
+    )
 
 
 class Config(Section):

@@ -77,10 +77,13 @@ class _Meter(Watcher):
         if Detail.OBJECTIVE in detail:
             before = before or run.problem.evaluate(now.x)
             if Detail.POPULATION in detail:
-                self._population = Population(run, state, now, before.gradient, detail)
+                copies = None if cohort.copies is None else upload(cohort.copies, now.x.device)
+                self._population = Population(run, state, now, before.gradient, detail, copies)
         self._start = Start(run, state, before, self._r if Detail.STEPS in detail else None)
         self._gathered = Gathered()
-        self._holds_everyone = cohort.clients.shape[1] == run.problem.clients
+        self._holds_everyone = (
+            cohort.copies is not None or cohort.clients.shape[1] == run.problem.clients
+        )
         self.keep_path = Detail.STEPS in detail or bool(self._population and self._holds_everyone)
 
     def see(self, part: Part) -> None:

@@ -79,7 +79,7 @@ def _lifted(own: Quantity, run: Simulator) -> Iterator[Quantity]:
     """The quantity over a whole block or round, and how far rounding can have moved it."""
     cure = "A quantity may depend on its argument alone, and change nothing."
     lift, rounding = Lifter(Guard(own.formula, cure=cure)), own.name + ROUNDING
-    curvature = cache(lambda: run.problem.constants().L or 0)
+    curvature = cache(lambda: run.problem.curvature(run.draws.replicates))
 
     def of_one(mode: AbstractContextManager[Any], given: Tensors) -> Tensors:
         with mode:
@@ -115,6 +115,7 @@ def _inputs(view: ClientView | RoundView) -> tuple[Tensors, Any]:
     by_client = isinstance(view, ClientView)
     own = {q.name: q.formula(view) for q in VECTORS.values() if q.by_client == by_client}
     shared, own = (
-        {k: v.double() for k, v in some.items()} for some in (shared, own | states(view))
+        {k: v.double() for k, v in some.items() if v is not None}
+        for some in (shared, own | states(view))
     )
     return (shared, own) if by_client else (shared | own, None)

@@ -36,7 +36,17 @@ class Expected(NamedTuple):
 class Population:
     """One round's measurements, gathered from block after block of clients."""
 
-    def __init__(self, run: Simulator, state: State, now: Now, gradient: Tensor, detail: Detail):
+    def __init__(
+        self,
+        run: Simulator,
+        state: State,
+        now: Now,
+        gradient: Tensor,
+        detail: Detail,
+        copies: Tensor | None,
+    ):
+        """`copies` [R, C] has how many clients each slot stands for, if not one."""
+        self._copies = copies
         self._run, self._state, self._now, self._gradient = run, state, now, gradient
         self._with_path, self._with_causes = Detail.PATH in detail, Detail.CAUSES in detail
         self._gathered = Gathered()
@@ -45,22 +55,32 @@ class Population:
         path = updates.trained.path
         assert path is not None
         each = _client_values(updates, path, self._gradient[block.rows])
-        sums = {
-            "update": updates.clipped.message.sum(1, dtype=torch.float64),
-            "step_drift": (norm(path.offsets[:, :, 1:]) ** 2).sum(1),
-        }
+        terms = {"update": updates.clipped.message, "step_drift": norm(path.offsets[:, :, 1:]) ** 2}
         if self._with_causes:
-            sums |= {
-                "masked": updates.masked.sum(1, dtype=torch.float64),
-                "raw": updates.raw.sum(1, dtype=torch.float64),
-                "gradients": path.gradients.sum(2).sum(1, dtype=torch.float64),
+            terms |= {
+                "masked": updates.masked,
+                "raw": updates.raw,
+                "gradients": path.gradients.sum(2),
             }
         if self._with_path:
             with self._run.draws.for_problem(0, Purpose.DIRECTION, block, clients):
                 own, more = _along_path(self._run, updates.now, clients, path)
             each["own_alignment"] = own
-            sums |= more
+            terms |= more
+        sums = {name: self._summed(values, block) for name, values in terms.items()}
         self._gathered.add(block, each, sums)
+
+    def _summed(self, values: Tensor, block: Block) -> Tensor:
+        """Over the clients, and over their steps if those come next."""
+        if self._copies is not None:
+            values = values * self._copies[block][(..., *[None] * (values.dim() - 2))]
+        return values.sum((1, 2) if values.dim() > 3 else 1, dtype=torch.float64)
+
+    def average(self, values: Tensor) -> Tensor:
+        if self._copies is None:
+            return values.mean(1)
+        first = values[:, :1]  # so that equal values are exactly their mean
+        return first[:, 0] + ((values - first) * self._copies).sum(1) / self._now.clients
 
     def train_everyone(self, cohort: Cohort) -> None:
         """For a round whose own blocks do not hold all N clients."""
@@ -78,10 +98,10 @@ class Population:
     @cached_property
     def deviation(self) -> Tensor:
         """α_i − ᾱ."""
-        return self.each["alpha"] - self.each["alpha"].mean(1)[:, None]
+        return self.each["alpha"] - self.average(self.each["alpha"])[:, None]
 
     def by_spread(self, name: str) -> Tensor:
-        return (self.deviation.abs() * self.each[name]).mean(1)
+        return self.average(self.deviation.abs() * self.each[name])
 
     @property
     def descent(self) -> Tensor:
@@ -92,7 +112,7 @@ class Population:
         """Squaring one draw of m would inflate the bias, so a random problem gets a second."""
         run, t, clients = self._run, self._now.round, self._now.clients
         update = other = self.mean["update"]
-        alpha = self.each["alpha"].mean(1)
+        alpha = self.average(self.each["alpha"])
         variance = torch.zeros_like(alpha)
         if isinstance(run.draws, EnumeratedDraws):
             update = other = run.draws.expectation(t, update)
@@ -154,7 +174,7 @@ def _client_values(updates: Updates, path: Path, gradient: Tensor) -> Measured:
 
 
 def _along_path(run: Simulator, now: Now, clients: Indices, path: Path) -> tuple[Tensor, Measured]:
-    """Each client's ⟨∇f_i, g_i⟩, and the chunk's sums of terms in the exact gradients."""
+    """Each client's ⟨∇f_i, g_i⟩, and its terms in the exact gradients, by step."""
     local = run.problem.local(now.x[:, 0], clients, None)
     exact = torch.stack(
         [local.gradient(u, 0) for u in path.offsets[:, :, :-1].unbind(2)], 2
@@ -164,9 +184,9 @@ def _along_path(run: Simulator, now: Now, clients: Indices, path: Path) -> tuple
     later_decays = torch.cat([decays[..., 1:], torch.ones_like(decays[..., :1])], dim=-1)
     gamma = later_decays.flip(-1).cumprod(-1).flip(-1)[..., None]
     return dot(at_start[:, :, 0], path.gradients.mean(2)), {
-        "path": (gamma * exact).sum((1, 2)),
-        "gradient_noise": (gamma * (path.gradients - exact)).sum((1, 2)),
-        "path_gap_sq": (at_start - gamma * exact).square().sum((1, 2, 3)),
-        "path_drift_sq": (at_start - exact).square().sum((1, 2, 3)),
-        "path_decay_sq": ((1 - gamma) * exact).square().sum((1, 2, 3)),
+        "path": gamma * exact,
+        "gradient_noise": gamma * (path.gradients - exact),
+        "path_gap_sq": (at_start - gamma * exact).square().sum((2, 3)),
+        "path_drift_sq": (at_start - exact).square().sum((2, 3)),
+        "path_decay_sq": ((1 - gamma) * exact).square().sum((2, 3)),
     }

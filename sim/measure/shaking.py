@@ -54,7 +54,7 @@ class Shake(TorchFunctionMode):
         return shaken
 
 
-def sizes_of(view: View, curvature: float) -> Tensors:
+def sizes_of(view: View, curvature: Tensor | float) -> Tensors:
     """What each vector may have cancelled from, as checks/judging/rounding.py has it."""
     assert view.before is not None
     rows, state = view.now.rows, states(view)

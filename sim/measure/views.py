@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fedbound.sim.algorithm.problem import Evaluation
+from fedbound.sim.algorithm.problem import Evaluation, Optimum
 from fedbound.sim.algorithm.state import State
 from fedbound.sim.algorithm.step import Part, Round, Simulator
 from fedbound.sim.compute import norms
@@ -95,7 +95,19 @@ class RoundView(_View):
         self.gradient = start.before and start.before.gradient
 
     def count(self, flags: Tensor) -> Tensor:
-        return (flags & self.present).sum(1)
+        return (flags * self.present).sum(1)
+
+    @cached_property
+    def best(self) -> Optimum | None:
+        problem = self.run.problem
+        known = problem.optimum
+        return known and Optimum(*(problem.by_replicate(v, len(self.x)) for v in known))
+
+    def distance_of(self, x: Tensor) -> Tensor | None:
+        return None if self.best is None else norms.norm(x - self.best.x)
+
+    def gap_of(self, at: Evaluation) -> Tensor | None:
+        return None if self.best is None else (at.loss - self.best.loss).clamp(min=0)
 
     @cached_property
     def noiseless(self) -> Evaluation:

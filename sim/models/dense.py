@@ -5,6 +5,7 @@ Activations are [M, width, B], with the rows last: a softmax over few classes is
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -82,7 +83,8 @@ class Dense(Classifier):
     def constants(self) -> Constants:
         if len(self.widths) > 2:
             return super().constants()
-        return softmax_constants(self.features.flatten(1).cpu(), self.counts, self.sample_width)
+        found = softmax_constants(self.features.flatten(1).cpu(), self.counts, self.sample_width)
+        return replace(found, mu=0.0)
 
     def _initial(self, seed: int, dtype: torch.dtype) -> Tensor:
         """Zero for softmax regression; uniform within ±1/√inputs for a network."""

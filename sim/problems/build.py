@@ -21,7 +21,7 @@ from fedbound.sim.models import architectures, low_rank
 from fedbound.sim.models.convolutional import Convolutional
 from fedbound.sim.models.dense import Dense, VectorisedDense
 from fedbound.sim.models.network import Network
-from fedbound.sim.problems.separable import Separable
+from fedbound.sim.problems.objective import objective_problem
 
 
 def build_problem(
@@ -37,7 +37,7 @@ def build_problem(
     dtype = getattr(torch, config.dtype)
     problem: Problem
     if config.objective is not None:
-        problem = Separable(config.objective, config.seed, dtype, device)
+        problem = objective_problem(config, device)
         problem.pooled = pooled
         return problem
     assert config.data is not None

@@ -1,97 +1,133 @@
-"""Objectives f_i(x) = Σ_j w_ij φ(x_j − c_ij), whose constants are known in closed form.
-
-A stochastic gradient is ∇f_i ± v with a fair sign, so small cases can be enumerated.
-"""
+"""Separable objectives as a problem. Gradient noise has few values, so runs can be enumerated."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fedbound.sim.algorithm.draws import Purpose, generator
-from fedbound.sim.algorithm.problem import Constants, Evaluation, Indices, Local, Problem, Uniforms
+from fedbound.sim.algorithm.problem import (
+    Constants,
+    Evaluation,
+    Indices,
+    Local,
+    Optimum,
+    Problem,
+    Uniforms,
+)
 from fedbound.sim.compute.blocks import Gathered, blocks
 from fedbound.sim.compute.devices import upload
-from fedbound.sim.config.objective import Objective
-
-_Array = NDArray[np.float64]
-_Elementwise = Callable[[Tensor], Tensor]
+from fedbound.sim.problems.constants import constants_of, smoothness_of
+from fedbound.sim.problems.minimum import Minimum, minimum_of
+from fedbound.sim.problems.terms import Array, Terms, phi, slope
 
 _AT_ONCE = 2**21  # numbers
 
-# φ and φ′. Each φ has |φ″| ≤ 1, and all but the quadratic have |φ′| ≤ 1.
-_SHAPES: dict[str, tuple[_Elementwise, _Elementwise]] = {
-    "huber": (
-        lambda r: torch.where(r.abs() <= 1, r * r / 2, r.abs() - 0.5),
-        lambda r: r.clamp(-1, 1),
-    ),
-    "cosine": (lambda r: 2 * torch.sin(r / 2) ** 2, torch.sin),  # 1 − cos r, without cancelling
-    "quadratic": (lambda r: r * r / 2, lambda r: r),
-}
+
+class _Rows(NamedTuple):
+    """Some clients' functions, as tensors that broadcast against points [..., clients, d]."""
+
+    shape: str
+    weights: Tensor
+    centers: Tensor
+    tilts: Tensor | None
+    ridge: Tensor | None
+    width: Tensor | float
+    axes: Tensor | None
+
+    def inward(self, x: Tensor) -> Tensor:
+        return x if self.axes is None else x @ self.axes.mT
+
+    def outward(self, slopes: Tensor) -> Tensor:
+        return slopes if self.axes is None else slopes @ self.axes
+
+    def parts(self, y: Tensor, losses: bool) -> list[Tensor]:
+        """The terms of the slopes in y, or of the losses."""
+        bent = (phi if losses else slope)(self.shape, y - self.centers, self.width, torch.sin)
+        parts = [self.weights * bent]
+        if self.tilts is not None:
+            parts.append(self.tilts * y if losses else self.tilts)
+        if self.ridge is not None:
+            parts.append(self.ridge * y * y / 2 if losses else self.ridge * y)
+        return parts
+
+    def map(self, each: Any, shared: Any) -> "_Rows":
+        """With `each` applied to the clients' own tensors, and `shared` to an instance's."""
+        changes = zip(self[1:], [each] * 3 + [shared] * 3, strict=True)
+        values: list[Any] = [f(v) if isinstance(v, Tensor) else v for v, f in changes]
+        return _Rows(self.shape, *values)
 
 
-class Coefficients(NamedTuple):
-    weights: _Array  # [N, d]
-    centers: _Array  # [N, d]
-    start: _Array  # [d]
-    gradient_noise: _Array  # [d]
-
-
-def coefficients(spec: Objective, seed: int, dtype: str) -> Coefficients:
-    """The numbers that a run really uses: in float64, but as rounded to its dtype."""
-    d = spec.size[1]
-    given = *_weights_and_centers(spec, seed), spec.start or [1] * d, spec.gradient_noise or [0] * d
-    return Coefficients(*(np.asarray(v, dtype).astype(np.float64, copy=False) for v in given))
+def _total(parts: list[Tensor]) -> Tensor:
+    return sum(parts[1:], parts[0])
 
 
 @dataclass
 class _Slopes(Local):
     x: Tensor
-    weights: Tensor
-    centers: Tensor
-    slope: _Elementwise
-    noise: Tensor
-    negative: Tensor | None  # [R, C, gradients, 1]: the sign of the noise
+    rows: _Rows
+    noise: Tensor  # [R, 1, d]
+    draws: Tensor | None  # [R, C, gradients, 1]: ξ
 
     def __post_init__(self) -> None:
         self.width = self.x.shape[-1]
 
     def gradient(self, u: Tensor, q: int) -> Tensor:
-        exact = self.weights * self.slope(self.x[:, None] + u - self.centers)
-        if self.negative is None:
-            return exact
-        return exact + torch.where(self.negative[:, :, q], -self.noise, self.noise)
+        rows = self.rows
+        exact = rows.outward(_total(rows.parts(rows.inward(self.x[:, None] + u), losses=False)))
+        return exact if self.draws is None else exact + self.draws[:, :, q] * self.noise
 
 
 class Separable(Problem):
+    """With several instances, the replicates are theirs in equal runs, and pass in one block."""
+
     uses_autograd = False
 
-    def __init__(self, spec: Objective, seed: int, dtype: torch.dtype, device: torch.device):
-        self.clients, d = spec.size
-        self.shape = spec.shape
-        self._phi, self._slope = _SHAPES[spec.shape]
-        given = coefficients(spec, seed, str(dtype).removeprefix("torch."))
-        self._w, self._c, self._v = given.weights, given.centers, given.gradient_noise
-        self._weights, self._centers, self.start, self._noise = (
-            torch.as_tensor(values, dtype=dtype, device=device) for values in given
+    def __init__(self, terms: Terms, dtype: torch.dtype, device: torch.device):
+        def tensor(values: Array) -> Tensor:
+            return torch.as_tensor(values, dtype=dtype, device=device)
+
+        self.terms = t = terms
+        self.clients, self.copies = int(t.copies.sum()), tuple(t.copies.tolist())
+        self.chances = t.noise_chances
+        self._kinds = np.arange(len(t.copies)).repeat(t.copies)
+        self._starts, self._noise = tensor(t.start), tensor(t.noise)
+        self._rows = _Rows(
+            t.shape,
+            tensor(t.weights),
+            tensor(t.centers),
+            tensor(t.tilts) if t.tilts.any() else None,
+            tensor(t.ridge) if t.ridge.any() else None,
+            tensor(t.width) if (t.width != 1).any() else 1.0,
+            None if t.axes is None else tensor(t.axes),
         )
-        self.tensors = {f"x{k}": (n,) for k, n in enumerate(spec.tensor_sizes or [d])}
-        self.sample_width = int(self._v.any())
-        self.gradient_cost = d
+        self.start, self.instances = self._starts[0], len(t.start)
+        self.tensors = {f"x{k}": (n,) for k, n in enumerate(t.tensor_sizes)}
+        self.sample_width = int(t.noise.any())
+        self.gradient_cost = len(self.start)
+
+    def starts(self, replicates: int) -> Tensor:
+        return self.by_replicate(self._starts, replicates).expand(replicates, -1)
 
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
-        chosen = upload(clients.ravel(), x.device)
-        weights, centers = (
-            rows.index_select(0, chosen).unflatten(0, clients.shape)
-            for rows in (self._weights, self._centers)
+        owners = np.arange(len(x))[:, None] * self.instances // len(x)
+        chosen = upload((owners * len(self.copies) + self._kinds[clients]).ravel(), x.device)
+        rows = self._rows.map(
+            lambda own: own.flatten(0, 1).index_select(0, chosen).unflatten(0, clients.shape),
+            lambda shared: self.by_replicate(shared, len(x)),
         )
-        signs = None if samples is None else upload(samples < 0.5, x.device)
-        return _Slopes(x, weights, centers, self._slope, self._noise, signs)
+        draws = None
+        if samples is not None:
+            draws = upload(self._noise_values(samples, owners[..., None, None]), x.device)
+        noise = self.by_replicate(self._noise, len(x))[:, None]
+        return _Slopes(x, rows, noise, None if draws is None else draws.to(x.dtype))
+
+    def _noise_values(self, samples: Uniforms, owners: Any) -> Array:
+        outcome = sum(samples >= end[owners] for end in self.chances.cumsum(1).T[:-1])
+        return self.terms.noise_values[owners, outcome]
 
     def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
         with torch.enable_grad():
@@ -99,81 +135,45 @@ class Separable(Problem):
             return torch.autograd.grad(self.client_loss(leaf, client, sample), leaf)[0]
 
     def client_loss(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
-        loss = self._weights[client] @ self._phi(point - self._centers[client])
+        rows = self._rows.map(lambda own: own[0, self._kinds[client]], lambda shared: shared[0])
+        loss = _total(rows.parts(rows.inward(point), losses=True)).sum()
         if sample is None:
             return loss
-        return loss + (-1 if sample[0] < 0.5 else 1) * (self._noise @ point)
+        return loss + float(self._noise_values(sample[0], 0)) * (self._noise[0] @ point)
 
     def evaluate(self, x: Tensor) -> Evaluation:
-        sums = Gathered()
-        for block in blocks(len(x), self.clients, _AT_ONCE // x.shape[-1]):
-            weights = self._weights[block.columns].double()
-            r = x[block.rows, None].double() - self._centers[block.columns].double()
-            losses, slopes = weights * self._phi(r), weights * self._slope(r)
-            parts = {
-                "loss": losses.sum((1, 2)),
-                "gradient": slopes.sum(1),
-                "loss_scale": (losses.abs() + (r * slopes).abs()).sum((1, 2)),
-                "grad_scale": (weights * r).abs().sum((1, 2)),
-            }
-            sums.add(block, {}, parts)
-        return Evaluation(**{name: total / self.clients for name, total in sums.sums().items()})
+        sums, points = Gathered(), x.unflatten(0, (self.instances, -1)).transpose(0, 1)
+        at_once = _AT_ONCE // (self.instances * x.shape[-1])
+        for block in blocks(len(points), len(self.copies), at_once):
+            rows = self._rows.map(lambda own, k=block.columns: own[:, k].double(), Tensor.double)
+            y = rows.inward(points[block.rows, :, None].double())
+            r, losses, slopes = y - rows.centers, rows.parts(y, True), rows.parts(y, False)
+            loss_scale = _total([*(part.abs() for part in losses), (r * slopes[0]).abs()])
+            grad_scale = _total([(rows.weights * r).abs(), *(part.abs() for part in slopes[1:])])
+            if rows.axes is not None:
+                grad_scale = grad_scale @ rows.axes.abs()
+            each = [_total(losses), rows.outward(_total(slopes)), loss_scale, grad_scale]
+            if self.clients > len(self.copies):
+                copies = upload(self.terms.copies[block.columns, None], x.device)
+                each = [values * copies for values in each]
+            totals = zip(Evaluation._fields, each, [(2, 3), (2,), (2, 3), (2, 3)], strict=True)
+            sums.add(block, {}, {name: values.sum(axes) for name, values, axes in totals})
+        means = (total.transpose(0, 1).flatten(0, 1) for total in sums.sums().values())
+        return Evaluation(*(total / self.clients for total in means))
+
+    @cached_property
+    def minimum(self) -> Minimum:
+        return minimum_of(self.terms)
+
+    @cached_property
+    def optimum(self) -> Optimum | None:  # type: ignore[override]
+        if np.isnan(self.minimum.value).all():
+            return None
+        return Optimum(*(upload(values, self.start.device) for values in self.minimum[1:3]))
+
+    def curvature(self, replicates: int) -> Tensor | float:
+        return self.by_replicate(self.start.new_tensor(smoothness_of(self.terms)), replicates)
 
     def constants(self) -> Constants:
-        size = np.abs(self._w)
-        noise = float(np.linalg.norm(self._v))
-        steepest = float(np.linalg.norm(self._w, axis=1).max())
-        return Constants(
-            L=float(size.max()),
-            G=None if self.shape == "quadratic" else steepest + noise,
-            sigma_l=noise,
-            sigma_g=self._heterogeneity(),
-            L_f=float(size.mean(0).max()),
-            H=float(size.mean(0).sum()),
-            f_star=self._floor(),
-        )
-
-    def _heterogeneity(self) -> float | None:
-        """A bound on ‖∇f_i − ∇f‖, comparing each client with one at the mean centre."""
-        w, away = self._w, np.abs(self._c - self._c.mean(0))
-        if self.shape == "quadratic":
-            if (w != w[0]).any():
-                return None
-            return float(np.linalg.norm(w * away, axis=1).max())
-        moved = np.abs(w) * np.minimum(away, 2)
-        gap = np.abs(w - w.mean(0)) + moved + moved.mean(0)
-        gap = np.minimum(gap, np.abs(w) + np.abs(w).mean(0))
-        return float(np.linalg.norm(gap, axis=1).max())
-
-    def _floor(self) -> float | None:
-        """A lower bound on f, coordinate by coordinate; exact but for the Huber shape."""
-        floors = [self._coordinate_floor(w, c) for w, c in zip(self._w.T, self._c.T, strict=True)]
-        floor = sum(floors) / self.clients
-        return floor if math.isfinite(floor) else None
-
-    def _coordinate_floor(self, w: _Array, c: _Array) -> float:
-        """Rounded down: a floor one unit too high would refute true bounds at the optimum."""
-        total, size = math.fsum(w), np.abs(w)
-        error = 4 * (len(w) + 8) * float(np.finfo(np.float64).eps)
-        if self.shape == "cosine":
-            floor = total - float(np.abs(w @ np.exp(1j * c))) - error * size.sum()
-        elif total < 0:
-            floor = -math.inf
-        elif self.shape == "huber":
-            # φ is 1-Lipschitz, so moving every centre to their mean changes the sum by this much.
-            floor = -(1 + error) * (size @ np.abs(c - c.mean()))
-        elif total == 0:
-            floor = -math.inf if math.fsum(w * c) else (w - error * size) @ c**2 / 2
-        else:
-            missed_by = error * (size @ np.abs(c)) / total
-            floor = (w - error * size) @ (c - w @ c / total) ** 2 / 2 - total * missed_by**2
-        return max(float(floor), 0.0 if (w >= 0).all() else -math.inf)
-
-
-def _weights_and_centers(spec: Objective, seed: int) -> tuple[_Array, _Array]:
-    """As given, or a random instance: shared weights in [0.5, 1] and Gaussian centres."""
-    if spec.weights is not None:
-        return np.array(spec.weights), np.array(spec.centers or np.zeros(spec.size))
-    rng = generator(seed, 0, Purpose.PROBLEM)
-    weights = np.tile(rng.uniform(0.5, 1, spec.size[1]), (spec.size[0], 1))
-    return weights, spec.heterogeneity * rng.standard_normal(spec.size)
+        found = {k: v.item() for k, v in constants_of(self.terms, self.minimum).items()}
+        return Constants(**{name: value for name, value in found.items() if math.isfinite(value)})

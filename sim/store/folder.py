@@ -16,7 +16,7 @@ from fedbound.sim.files.stored_json import read_json
 from fedbound.sim.files.stored_parquet import read_parquet
 from fedbound.sim.measure.catalogue import QUANTITIES
 from fedbound.sim.measure.quantity import TABLES, Detail, Quantity
-from fedbound.sim.measure.state import sized
+from fedbound.sim.measure.state_sizes import sized
 from fedbound.sim.store.schema import require_whole
 
 RUN_FORMAT = 1
@@ -96,7 +96,9 @@ class Summary(BaseModel):
     @field_validator("constants")
     @classmethod
     def _bounds_on_norms(cls, constants: dict[str, float | None]) -> dict[str, float | None]:
-        if any((value or 0) < 0 for name, value in constants.items() if name != "f_star"):
+        if any(
+            (value or 0) < 0 for name, value in constants.items() if name not in ("f_star", "mu")
+        ):
             raise ValueError("a bound on a norm is negative")
         return constants
 

@@ -11,6 +11,7 @@ from fedbound._api import assert_claim, check, replay, report, run, verify
 from fedbound._privacy import Privacy, audit, privacy
 from fedbound._sweep import sweep
 from fedbound._train import Trained, train
+from fedbound._worst import WorstCase, worst_case
 from fedbound.checks.judging.claim import Claim, at_most, claim, equal
 from fedbound.checks.judging.results import Result, Verdicts
 from fedbound.checks.papers import blur_lus
@@ -35,6 +36,7 @@ __all__ = [
     "ServerRule",
     "Trained",
     "Verdicts",
+    "WorstCase",
     "assert_claim",
     "at_most",
     "audit",
@@ -50,4 +52,5 @@ __all__ = [
     "theory",
     "train",
     "verify",
+    "worst_case",
 ]

@@ -4,6 +4,7 @@ Each imports what it needs when called: torch takes seconds, which `--help` shou
 """
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -108,9 +109,7 @@ def verify(
     up to 8, and `claims` run in this process, where they can be debugged and need no pickling.
     """
     chosen = select(_own(claims), only.split(",") if isinstance(only, str) else only)
-    require_seed(seed)
-    if profile not in ("quick", "thorough"):
-        raise InputError(f"the profile is {profile!r}. Give 'quick' or 'thorough'.")
+    require_effort(seed, profile)
     if workers is not None and workers < 1:
         raise InputError(f"workers is {workers}. Give 1 or more.")
     folder = None if out is None else Path(out)
@@ -130,15 +129,31 @@ def verify(
             if result.instance is not None:
                 result.counterexample = save_counterexample(folder, result, source)
         write_verdicts(folder, verdicts)
+        for one in chosen:
+            if (saved := verdicts[one.id].counterexample) and not (one.privacy or one.procedure):
+                work_out(
+                    one, folder / saved, folder / "worked" / Path(saved).stem, verdicts[one.id]
+                )
         report(folder)
     return verdicts
 
 
-def replay(file: AnyPath, *, claims: Claims = None) -> Result:
+def work_out(claim: Claim, instance: Path, stem: Path, result: Result | None = None) -> None:
+    """A saved instance's worked example. A failure only warns, so that it costs no result."""
+    try:
+        from fedbound.analysis.worked.example import write_worked
+
+        write_worked(claim, read_config(instance), stem, result)
+    except Exception as error:
+        warnings.warn(f"{stem}.md was not written: {error!r}", stacklevel=3)
+
+
+def replay(file: AnyPath, *, claims: Claims = None, worked: AnyPath | None = None) -> Result:
     """Rerun a saved counterexample. The verdict is `refuted` if it still breaks its claim.
 
     For a claim that is not built in, this runs the Python file that the counterexample names,
-    unless `claims` is given.
+    unless `claims` is given. With `worked`, a path without its suffix, it also writes the
+    instance out as a worked example: .md, .tex and, for d ≤ 2, .png.
     """
     config = read_config(Path(file))
     if config.counterexample is None:
@@ -150,7 +165,12 @@ def replay(file: AnyPath, *, claims: Claims = None) -> Result:
 
     try:
         (named,) = select(_own(claims), [config.counterexample.claim])
-        return judge_instance(named, config)
+        result = judge_instance(named, config)
+        if worked is not None:
+            from fedbound.analysis.worked.example import write_worked
+
+            write_worked(named, config, Path(worked), result)
+        return result
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
@@ -170,6 +190,12 @@ def assert_claim(claim: Claim, *, seed: int = 0, profile: Profile = "quick") -> 
 
 def _own(claims: Claims) -> Iterable[Claim] | None:
     return load_claims(Path(claims)) if isinstance(claims, str | os.PathLike) else claims
+
+
+def require_effort(seed: int, profile: str) -> None:
+    require_seed(seed)
+    if profile not in ("quick", "thorough"):
+        raise InputError(f"the profile is {profile!r}. Give 'quick' or 'thorough'.")
 
 
 def require_seed(seed: int) -> None:

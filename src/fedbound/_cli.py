@@ -14,7 +14,8 @@ from typing import Annotated
 
 import typer
 
-from fedbound import _api, _privacy, _sweep
+from fedbound import _api, _privacy, _sweep, _worst
+from fedbound.checks.selection import load_claims, select
 from fedbound.sim.compute.allocator import keep_freed_memory
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.interrupts import on_stop
@@ -69,6 +70,14 @@ def _bad_input_exits(when_stopped: str = "") -> Iterator[None]:
         raise typer.Exit(128 + (received or [signal.SIGINT])[0]) from None
 
 
+@contextmanager
+def _no_stray_cache() -> Iterator[None]:
+    """Hypothesis would leave one in the working directory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
+        yield
+
+
 @app.command()
 def verify(
     out: Annotated[
@@ -89,9 +98,7 @@ def verify(
     """Test every claim by search, check a private run on digits, and write the report."""
     unused = (path for n in count(1) if not (path := Path(f"fedbound-out/verify-{n}")).exists())
     folder = out or next(unused)
-    with _bad_input_exits(), tempfile.TemporaryDirectory() as scratch:
-        # Hypothesis would leave a cache in the working directory.
-        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", scratch)
+    with _bad_input_exits(), _no_stray_cache():
         verdicts = _api.verify(
             folder,
             claims=claims,
@@ -186,14 +193,56 @@ def report(
         print(f"Report: {_api.report(*folders, out=out, export=export)}")
 
 
+@app.command("worst-case")
+def worst_case(
+    claim: Annotated[
+        str | None, typer.Argument(help="Its id. A file with one claim needs none.")
+    ] = None,
+    claims: ClaimsFile = None,
+    along: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Fit the growth along T, Q, P, sigma, ...")
+    ] = None,
+    values: Annotated[str | None, typer.Option(metavar="V,V", help="Of that setting.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for the instance and the plot.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Fixes the search.")] = 0,
+    profile: Annotated[
+        Profile, typer.Option(case_sensitive=False, help="Thorough does ten times the work.")
+    ] = Profile.quick,
+    as_json: Json = False,
+) -> None:
+    """Find the largest LHS/RHS of a claim: the best constant that its bound could have."""
+    with _bad_input_exits(), _no_stray_cache():
+        chosen = select(load_claims(claims) if claims else None, [claim] if claim else None)
+        if len(chosen) > 1:
+            raise InputError(f"name one claim: {', '.join(one.id for one in chosen)}.")
+        try:
+            points = (
+                None if values is None else [float(v) for v in values.replace(",", " ").split()]
+            )
+        except ValueError:
+            raise InputError(f"--values is {values!r}. Give numbers, such as 1,2,4.") from None
+        found = _worst.find_worst(chosen[0], claims, along, points, out, seed, profile.value)
+    if as_json:
+        return print(found.model_dump_json(indent=2))
+    from fedbound import _terminal
+
+    _terminal.show_worst_case(found, out)
+
+
 @app.command()
 def replay(
     file: Annotated[Path, typer.Argument(help="A saved counterexample.")],
     claims: ClaimsFile = None,
+    worked: Annotated[
+        Path | None,
+        typer.Option(metavar="STEM", help="Write a worked example to STEM.md, .tex and .png."),
+    ] = None,
 ) -> None:
     """Rerun a counterexample and print both sides. Exit 0 if it still breaks its claim."""
     with _bad_input_exits():
-        result = _api.replay(file, claims=claims)
+        result = _api.replay(file, claims=claims, worked=worked)
     from fedbound import _terminal
 
     _terminal.show_replay(result)

@@ -8,6 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fedbound._privacy import Privacy
+from fedbound._worst import WorstCase
 from fedbound.analysis import wording
 from fedbound.checks.judging.results import Result, Verdicts
 from fedbound.checks.privacy.audit.result import Audit
@@ -15,6 +16,7 @@ from fedbound.sim.config.settings import config_as_run
 from fedbound.sim.store.coverage import coverage, delta_warning, why_void
 from fedbound.sim.store.folder import read_summary
 
+_FEW_CLAIMS = 10  # for more, the report has the ranges
 _STYLES = {"holds": "green", "refuted": "red", "vacuous": "magenta", "error": "bold red"}
 
 
@@ -52,6 +54,9 @@ def show_verdicts(verdicts: Verdicts) -> None:
     for (verdict, reason), ids in unjudged.items():
         label = (verdict, _STYLES.get(verdict, "dim"))
         Console().print(Text.assemble("\n", label, f": {', '.join(ids)}\n  {reason}"))
+    unrefuted = [r for r in verdicts.claims if r.ranges and r.verdict != "refuted"]
+    for result in unrefuted if len(verdicts.claims) <= _FEW_CLAIMS else ():
+        say(f"{result.id}: {result.instances:,} instances, with {wording.ranges(result.ranges)}")
     say(f"\n{wording.headline(verdicts)}")
     for step in verdicts.algebra:
         if not step.valid:
@@ -115,9 +120,24 @@ def show_replay(result: Result) -> None:
         say(f"  right side  {wording.fraction(result.rhs)}")
         say(f"  {result.method}" + (f", to within ±{result.margin:.2g}" if result.margin else ""))
     if result.verdict == "refuted":
-        say("The instance breaks the claim.")
+        say(f"The instance breaks the claim{f' ({result.reason})' if result.reason else ''}.")
     else:
         say(f"The instance does not break the claim ({result.reason or result.verdict}).")
+
+
+def show_worst_case(found: WorstCase, out: Path | None) -> None:
+    if found.along:
+        table = _table(Column(found.along, justify="right"), Column("lhs/rhs", justify="right"))
+        for value, ratio in zip(found.values, found.ratios, strict=True):
+            table.add_row(f"{value:g}", wording.number(ratio, 5))
+        Console().print(table)
+    if found.exponent is not None:
+        say(f"It goes as {found.along}^{found.exponent:.2f}. A fitted rate is evidence, not proof.")
+    say(f"{found.id}: the largest lhs/rhs found is {wording.number(found.ratio, 6)}")
+    say(f"  left side   {wording.fraction(found.lhs)}")
+    say(f"  right side  {wording.fraction(found.rhs)}")
+    say(f"  {found.method}; searched {wording.ranges(found.ranges)}")
+    say(f"Written to {out}" if out else f"\n{found.instance}")
 
 
 def show_privacy(found: Privacy, clients: int) -> None:

@@ -66,7 +66,7 @@ def test_the_search_measures_the_causes_only_for_a_claim_that_reads_them():
     assert "bias_sq" in plain.values
     assert not {*PARTS, "noiseless_loss"} & set(plain.values)
     total = claim("parts")(lambda m, s: equal(sum(getattr(m, name) for name in PARTS), m.bias_sq))
-    assert falsify(total, 0, Budget(40, 30, ())).verdict == "holds"
+    assert falsify(total, 0, Budget(0.3)).verdict == "holds"
 
 
 def huber(weights, **keys):

@@ -23,6 +23,7 @@ HALVING = separable(shape="quadratic", local_lr=0.5, rounds=3)
 
 
 @pytest.mark.parametrize("sigma", [0, 1, 3])
+@pytest.mark.slow
 def test_the_repaired_theorem_is_within_four_times_on_digits(sigma, digits_run, tmp_path):
     tables = tomllib.loads(DIGITS.read_text(encoding="utf-8"))
     documented = tables["protocol"]["noise_multiplier"] == sigma

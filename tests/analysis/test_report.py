@@ -78,6 +78,7 @@ def test_each_prefix_of_gradient_descent_has_its_closed_form(tmp_path):
         digits(model={"kind": "mlp"}, measure_every=2, rounds=5, replicates=2),
     ],
 )
+@pytest.mark.slow
 def test_unusual_runs_have_a_report_without_nan(tables, tmp_path):
     text = Page(fedbound.report(fedbound.run(tables, tmp_path))).text
     assert "Noise error" in text
@@ -126,6 +127,7 @@ def test_folders_of_one_name_are_told_apart_by_their_parents(tmp_path):
     assert distinct_names([tmp_path / name for name in names]) == [*names[:2], "y/run", "other"]
 
 
+@pytest.mark.slow
 def test_runs_are_compared_by_what_differs(tmp_path):
     folders = [
         fedbound.run(separable([[4]], clip_norm=S, measure_every=0), tmp_path / str(S) / "run")
@@ -164,6 +166,7 @@ def test_surprises_come_before_the_other_findings(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_without_one_of_the_later_columns_has_a_report(tmp_path):
     fedbound.run(digits(rounds=4, noise_multiplier=1), tmp_path)
     part = tmp_path / "rounds.parquet" / "part-0000000.parquet"

@@ -39,6 +39,7 @@ def parts(folder):
     return {part.title: part for part in describe_sweep(folder).illustrations}
 
 
+@pytest.mark.slow
 def test_the_noise_floor_goes_as_sigma_squared_over_p_squared(tmp_path):
     variants = {"σ": {"noise_multiplier": [0.25, 0.5, 1]}, "P": {"cohort_size": [16, 32, 64]}}
     fedbound.sweep(example("scaling", variants, rounds=100), tmp_path)

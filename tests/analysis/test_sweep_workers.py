@@ -82,6 +82,7 @@ def midway(out, worker):
     return None
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_table_even_if_a_worker_is_killed_midway(tmp_path):
     local = fedbound.sweep(SWEEP, tmp_path / "local", workers=2)
     assert (len(local), set(local["error"])) == (8, {""})

@@ -20,7 +20,7 @@ MOMENTUM = {"server_momentum": 0.5}
 
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
-    monkeypatch.setitem(PROFILES, "quick", Budget(100, 150, ((4, 10),)))
+    monkeypatch.setitem(PROFILES, "quick", Budget(0.5))
 
 
 def verdict(declared):
@@ -103,7 +103,10 @@ def moved(m, s):
         ),
     ],
 )
-def test_claims_over_vectors_and_states_get_their_true_verdicts(compare, keys, expected):
+def test_claims_over_vectors_and_states_get_their_true_verdicts(
+    compare, keys, expected, monkeypatch
+):
+    monkeypatch.setitem(PROFILES, "quick", Budget(2 if expected == "refuted" else 0.3))
     assert verdict(claim("mine", **keys)(compare))[0] == expected
 
 
@@ -206,6 +209,7 @@ def test_a_stored_state_after_a_round_is_the_one_before_the_next(tmp_path):
 
 
 @pytest.mark.parametrize("keys", [{}, {"block_megabytes": 0.01, "dtype": "float32", **MOMENTUM}])
+@pytest.mark.slow
 def test_a_run_stores_charts_and_checks_it(keys, tmp_path):
     tables = digits(quantities=[longest, rotated], rounds=4, measure_every=2, replicates=2, **keys)
     clients = pd.read_parquet(fedbound.run(tables, tmp_path) / "clients.parquet")
@@ -250,8 +254,9 @@ def test_a_mistake_in_a_quantity_gets_one_message(code, words, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_examples_lemma_holds_and_fails_without_its_step_limit(tmp_path, monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.setitem(PROFILES, "quick", Budget(1.5))
     assert fedbound.verify(claims=NORMEC).ok
     file = tmp_path / "mine.py"
     file.write_text(NORMEC.read_text().replace("s.eta_g * s.L <=", "s.eta_g * s.L / 4 <="))

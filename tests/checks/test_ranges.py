@@ -125,7 +125,7 @@ def test_every_draw_of_a_built_in_claim_is_within_its_floors():
 
 
 def test_every_built_in_quantity_has_a_rule():
-    assert {*QUANTITIES, *VECTORS} - RULES.keys() == {"loss_scale", "grad_scale"}
+    assert {*QUANTITIES, *VECTORS} - RULES.keys() == {"loss_scale", "grad_scale", "x_star"}
 
 
 @pytest.mark.parametrize(("d", "N", "P"), [(1, 2, 1), (3, 100, 20), (650, 4096, 3)])

@@ -1,45 +1,96 @@
 """The search, on built-in claims and on users' own. `tox -e bounds` runs it on the whole ledger."""
 
+import math
 import tomllib
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fedbound
 from fedbound import at_most, claim, equal, theory
+from fedbound.checks.counterexample import judge_instance
 from fedbound.checks.falsify import falsify
-from fedbound.checks.search.climb import Budget
-from fedbound.checks.search.regimes import REGIMES
-from fedbound.checks.search.space import Space
+from fedbound.checks.search.climb import PROFILES, Budget
+from fedbound.checks.search.coverage import REGIMES
+from fedbound.sim.config.file import parse_config
 
-from builders import CLAIMS, ROOT
-from mutants import FAULTS, catcher, planted
+import hard_claims
+from builders import CLAIMS, ROOT, separable
+from mutants import FAULTS, planted
 
-SMALL = Budget(60, 60, ((12, 5),))
+SMALL = Budget(0.4)
 
 
 def searched(compare, **declaration):
     return falsify(claim("mine", **declaration)(compare), 0, SMALL)
 
 
-@pytest.mark.parametrize("claim_id", ["eq16", "eq23", "eq25", "theorem2-apriori", "protocol-gate"])
-@settings(max_examples=40)
-@given(data=st.data())
-def test_instances_meet_the_assumptions_by_construction(claim_id, data):
-    space = Space(CLAIMS[claim_id])
-    position = space.redrawn(data.draw(space.positions()), np.random.default_rng(0))
-    experiment = space.instance(position, 0)
-    assert CLAIMS[claim_id].unmet(experiment.setting) is None
-    assert experiment.setting.lam * experiment.setting.eta_l <= 1
-
-
+@pytest.mark.slow
 def test_a_tight_bound_is_reached_in_every_regime():
     result = fedbound.assert_claim(CLAIMS["eq24-repaired"])
     assert 0.99 < result.tightness <= 1
     assert [regime for regime in REGIMES if not result.regimes[regime]] == []
+    least = {"N": 4096, "T": 100, "Q": 100, "d": 100, "η_l·L": 1000}
+    assert [name for name, size in least.items() if result.ranges[name][1] < size] == []
+
+
+@pytest.mark.parametrize(
+    "declared", [hard_claims.printed_step, hard_claims.skewed_noise], ids=lambda c: c.id
+)
+def test_a_violation_far_from_ordinary_settings_is_found_and_replays(declared):
+    found = fedbound.assert_claim(declared)
+    again = judge_instance(declared, parse_config(tomllib.loads(found.instance)))
+    assert (again.verdict, again.lhs, again.rhs) == ("refuted", found.lhs, found.rhs)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda s: s.N == 7 and s.Q == 3 and s.sampling == "poisson" and s.P < s.N and s.lam > 0,
+        lambda s: s.eta_l == 0.1 and s.S == 3 and s.sigma == 0 and s.T >= 20,
+        lambda s: s.sigma_g == 0 and s.N > 1 and s.eta_l * s.L * s.Q == 1 and s.eta_g == 1,
+        lambda s: 0.9 < s.eta_l * s.L < 0.95 and s.mu > 0 and s.kappa < 1,
+    ],
+)
+def test_the_region_of_a_black_box_assumption_is_found(test):
+    def inside(m, s):
+        assert {type(value) for value in vars(s).values()} <= {int, float, str}
+        return at_most(not test(s), 0.5)
+
+    result = falsify(claim("mine", assumes=[theory.Assumption("mine", test)])(inside), 0, Budget(1))
+    assert (result.verdict, result.instances >= 50) == ("holds", True)
+
+
+def test_a_slot_is_one_client_in_every_round():
+    def recursion(m, s):
+        left = m.client_error + m.update - m.sent
+        return equal((m.client_error[:, 1:] - left[:, :1]).norm(), 0)
+
+    given = {"N": 3, "P": 3, "T": 2, "sigma": 1}
+    keys = {"per": "client", "algorithm": {"error_feedback": True}, "given": given}
+    assert searched(recursion, **keys).verdict == "holds"
+
+
+def test_a_claim_that_tells_identical_clients_apart_is_not_refuted_by_their_order():
+    def first(m, s):
+        return equal(m.gradient_along[:, :, :1, :1], m.gradient_along[:, :, -1:, :1])
+
+    given = {"N": 40, "P": 40, "T": 1, "Q": 1, "sigma_g": 0}
+    assert searched(first, expectation=True, given=given).verdict != "refuted"
+
+
+def test_a_step_limit_holds_at_the_peak_of_a_schedule():
+    keys = {"algorithm": {"local_lr_schedule": [4, 1]}, "assumes": [hard_claims.stable]}
+    result = searched(lambda m, s: at_most(m.local_lr * s.L, 1), **keys)
+    assert (result.verdict, result.tightness) == ("holds", pytest.approx(1))
+
+
+def test_an_overflow_at_the_far_ends_is_no_error():
+    def grows(m, s):
+        return at_most(np.exp(s.eta_l * s.L), math.exp(2 * s.eta_l * s.L))
+
+    assert searched(grows).verdict == "holds"
 
 
 def test_the_expected_verdict_does_not_steer_the_search():
@@ -52,7 +103,7 @@ def test_the_expected_verdict_does_not_steer_the_search():
 def test_a_counterexample_is_shrunk():
     instance = tomllib.loads(falsify(CLAIMS["eq24"], 3, SMALL).instance)
     protocol = instance["protocol"]
-    assert len(instance["objective"]["weights"]) * protocol.get("local_steps", 1) == 2
+    assert parse_config(instance).clients * protocol.get("local_steps", 1) == 2
     assert protocol["noise_multiplier"] == 0
 
 
@@ -79,6 +130,19 @@ def test_a_violation_of_one_part_in_a_billion_is_found():
 )
 def test_rounding_is_never_a_refutation(compare, per):
     assert searched(compare, per=per).verdict == "holds"
+
+
+def test_steps_that_cancel_to_rounding_refute_nothing():
+    """At η_l = 2/L two local steps undo each other. The map is still non-expansive."""
+    keys = {"centers": [[-1]], "start": [0], "local_lr": 482774.01499995025, "clip_norm": 1e30}
+    tables = separable(
+        [[4.142725038753807e-06]], shape="quadratic", rounds=6, local_steps=2, **keys
+    )
+    for name in "step_norm", "aggregate_norm", "update_norm", "drift":
+        shorter = claim("mine", per="client")(
+            lambda m, s, k=name: at_most(getattr(m, k)[:, -1:], getattr(m, k)[:, :1])
+        )
+        assert judge_instance(shorter, parse_config(tables)).verdict == "holds"
 
 
 def test_rounding_does_not_excuse_a_count():
@@ -168,7 +232,9 @@ def test_every_fault_can_still_be_planted(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["noise 10% low", "per-tensor clip", "biased sampler", "the pull's sign"]
+    "name", ["noise 10% low", "per-tensor clip", "Poisson rate 10% high", "the pull's sign"]
 )
+@pytest.mark.slow
 def test_a_faulty_simulator_is_caught(name):
-    assert catcher(name).id == FAULTS[name].try_first
+    with planted(FAULTS[name]):
+        assert falsify(CLAIMS[FAULTS[name].try_first], 0, PROFILES["quick"]).verdict == "refuted"

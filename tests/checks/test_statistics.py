@@ -55,11 +55,13 @@ def test_true_equalities_raise_no_alarm(claim_id):
     outcomes = []
     for seed in range(TRIALS):
         experiment = base.varied(base.config.protocol, seed)
-        reading = examiner.look(experiment)[0]
+        reading = examiner.look(experiment, chosen=False)[0]
         assert reading.method == "sampled"
         outcomes.append(
             (
-                examiner.confirm(experiment, reading) if reading.outcome != "kept" else reading
+                examiner.confirm(experiment, reading, chosen=False)
+                if reading.outcome != "kept"
+                else reading
             ).outcome
         )
     assert outcomes == ["kept"] * TRIALS

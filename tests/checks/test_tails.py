@@ -99,7 +99,9 @@ def test_stored_runs_raise_no_alarm(tmp_path):
 
 def test_the_search_leaves_such_a_claim_inconclusive():
     config = parse_config(crowd(200, cohort_size=60))
-    assert judge_instance(TRUE_CLAIMS[0], config).verdict == "inconclusive"
+    assert judge_instance(TRUE_CLAIMS[0], config).verdict == "holds"  # identical, so enumerated
+    unlike = parse_config(crowd(200, cohort_size=60, centers=[[k] * 3 for k in range(200)]))
+    assert judge_instance(TRUE_CLAIMS[0], unlike).verdict == "inconclusive"
 
 
 def step_length(m, s):

@@ -17,7 +17,7 @@ from fedbound.sim.config.file import parse_config, read_config
 from builders import CLAIMS, ROOT, digits, separable
 from stored_runs import summary
 
-SMALL = Budget(60, 60, ((12, 5),))
+SMALL = Budget(0.3)
 NEEDS_BLUR = CLAIMS["protocol-gate"].assumes
 STUCK = read_config(ROOT / "examples" / "stuck.toml")
 

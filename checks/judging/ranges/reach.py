@@ -20,7 +20,7 @@ def run_on(
 ) -> tuple[Interval, Interval]:
     """lhs − rhs, and whether it is a case. Raises whatever the claim's code does."""
     view = Measurements(replace(evidence, present=present), look_up, lambda: 1)
-    sides, full = claim.compare(view, evidence.setting), np.zeros((1, 1, 1, 1))
+    sides, full = claim.sides(view, evidence.setting), np.zeros((1, 1, 1, 1))
     gap = full + sides.lhs - sum(sides.rhs.values(), full)
     return Interval.of(gap), Interval.of(full + sides.where != 0)
 

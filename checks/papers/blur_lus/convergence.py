@@ -1,9 +1,7 @@
 """Theorem 2: Eqs. 25 to 28, with ᾱ in the clipping term as printed, and with Eq. 20's α̃."""
 
-from dataclasses import replace
-
 from fedbound import theory
-from fedbound.checks.judging.claim import Claim, Comparison, at_most, claim
+from fedbound.checks.judging.claim import Comparison, at_most, claim
 from fedbound.checks.judging.evidence import Array, Measurements
 from fedbound.checks.papers.blur_lus.findings import LARGE_SERVER_STEP, finding
 from fedbound.theory import Setting
@@ -138,17 +136,12 @@ def eq27_tilde(m: Measurements, s: Setting) -> Comparison:
     return at_most(m.alpha_mean * m.grad_norm**2, _eq27(m, s, m.alpha_spread))
 
 
-def _big_o(declared: Claim) -> Claim:
-    return replace(declared, hides_constant=True)
-
-
 @finding(
     "false conclusion",
     "It drops Eq. 27's terms in G², which do not vanish. Clipped or masked updates can cancel "
     "where ∇f is not 0, and the model then stays there for ever.",
     "Keep a floor for the bias of clipping and masks, as in theorem2-repaired.",
 )
-@_big_o
 @claim(
     "eq28",
     source="Eq. 28, Theorem 2",
@@ -157,6 +150,7 @@ def _big_o(declared: Claim) -> Claim:
     assumes=theory.THEOREM2,
     expected="refuted",
     rests_on=["eq27"],
+    hides_constant=True,
 )
 def eq28(m: Measurements, s: Setting) -> Comparison:
     """mean_t E[ᾱ‖∇f‖²] = O(1/(cT) + η_l²Q² + η_gη_l/P + η_gσ²S²d/(τP²))"""

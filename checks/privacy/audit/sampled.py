@@ -69,8 +69,10 @@ def audit_instance(claim: Claim, config: Config) -> Result:
     assert config.objective is not None
     assert claim.privacy is not None
     protocol, (clients, d) = config.protocol, config.objective.size
-    if config.objective.weights is None:
-        raise InputError("an audit needs objective.weights; its last row is the planted user's.")
+    if config.objective.weights is None or not config.objective.plain:
+        raise InputError(
+            "an audit needs objective.weights alone; its last row is the planted user's."
+        )
     outputs = protocol.rounds * d
     if outputs > _MOST_OUTPUTS or outputs * clients * protocol.local_steps > _MOST_WORK:
         raise InputError(

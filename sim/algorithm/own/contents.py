@@ -152,8 +152,8 @@ class _Walk:
 _HAS_GLOBALS = FunctionType, ModuleType
 
 
-def _package(module: str) -> str:
-    return module.partition(".")[0]
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]  # code from `exec` may have none
 
 
 def _public(value: FunctionType | type) -> str:

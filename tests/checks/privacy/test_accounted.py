@@ -180,6 +180,7 @@ def test_a_new_key_of_the_protocol_must_reach_the_method():
 
 
 @pytest.mark.parametrize("name", EVERY_ONE)
+@pytest.mark.slow
 def test_each_passes_its_audit(name):
     found = fedbound.audit(algorithm=EVERY_ONE[name], **CLAIM, trials=20_000)
     assert (found.violated, found.notes, found.adjacency) == (False, [], "add or remove one client")

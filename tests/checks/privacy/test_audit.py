@@ -143,6 +143,7 @@ def test_a_faulty_mechanism_is_flagged(fault, probe):
 
 
 @pytest.mark.parametrize(("fault", "violated"), [(None, False), ("per-tensor clip", True)])
+@pytest.mark.slow
 def test_under_heavy_noise_a_group_shows_the_fault(fault, violated, request):
     if violated:
         request.getfixturevalue("plain_probes")
@@ -159,6 +160,7 @@ def test_under_light_noise_the_probe_that_shows_the_fault_is_still_chosen():
 
 
 @pytest.mark.parametrize(("name", "status"), [("correct", 0), ("clips_each_tensor", 1)])
+@pytest.mark.slow
 def test_the_example_mechanisms(name, status, request):
     if status:
         request.getfixturevalue("plain_probes")
@@ -214,6 +216,7 @@ def test_the_realised_divisors_witness():
     assert stats.chi2.cdf(500, 1000) / 2 == pytest.approx(2e-44, rel=0.05, abs=0)
 
 
+@pytest.mark.slow
 def test_a_privacy_counterexample_replays_and_its_repair_survives_it(tmp_path):
     (result,) = fedbound.verify(tmp_path, claims=[CLAIMS["theorem1-fixed-size"]]).claims
     saved = tmp_path / result.counterexample

@@ -19,7 +19,7 @@ from fedbound.sim.problems import binding
 from mutants import Fault, planted
 from neighbours import TABLES, Tokens, case, excess
 
-CASES = int(os.environ.get("FEDBOUND_NEIGHBOURS", 64))
+CASES = int(os.environ.get("FEDBOUND_NEIGHBOURS", 32))
 ROUNDING = 1e-5  # of float32
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,6 @@ import torch
 import fedbound
 from fedbound.analysis.figures.plotting import by_round, log_scale, two_panels
 from fedbound.sim.algorithm.draws import RandomDraws
-from fedbound.sim.algorithm.method import stacked
 from fedbound.sim.config.assemble import method_of
 from fedbound.sim.config.file import parse_config
 from fedbound.sim.measure.meter import simulate
@@ -204,13 +203,19 @@ def test_one_call_runs_instances_with_their_own_hyperparameters(engine):
         torch.testing.assert_close(own, other, rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize("other", [{"local_steps": 2}, {"sparsity": 0.7}, {"error_feedback": True}])
-def test_instances_of_one_call_share_their_structure(other):
-    methods = [
-        method_of(parse_config(objective(**{"sparsity": 0.2} | k)).protocol) for k in ({}, other)
-    ]
-    with pytest.raises(fedbound.InputError, match="cannot differ in"):
-        stacked(methods, torch.zeros(1))
+def stacked(values, like):
+    """One value with a tensor wherever these differ in a real number."""
+    first = values[0]
+    if isinstance(first, str) or all(value == first for value in values):
+        return first
+    if isinstance(first, float):
+        return like.new_tensor(values)
+    if isinstance(first, tuple):
+        return tuple(stacked(column, like) for column in zip(*values, strict=True))
+    if isinstance(first, dict):
+        return {key: stacked([value[key] for value in values], like) for key in first}
+    parts = [{f.name: getattr(value, f.name) for f in fields(value)} for value in values]
+    return replace(first, **stacked(parts, like))
 
 
 @pytest.mark.parametrize("name", EACH_AND_ALL)

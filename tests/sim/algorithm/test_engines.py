@@ -210,7 +210,7 @@ def plain_update(config, client, signs):
 @given(objectives())
 def test_a_round_is_the_protocol_as_written(tables):
     config, round_ = parse_config(tables), first_round(tables)
-    clients, present, samples = round_.cohort
+    clients, present, samples, _ = round_.cohort
     total = np.zeros(config.objective.size[1])
     for slot in np.flatnonzero(present[0]):
         signs = np.zeros(9) if samples is None else np.where(samples[0, slot, :, 0] < 0.5, -1, 1)

@@ -385,6 +385,7 @@ def test_a_saturated_softmax_refutes_no_claim(tmp_path):
 
 
 @pytest.mark.parametrize("model", [{"kind": "mlp", "hidden": [200]}, {"kind": "cnn"}])
+@pytest.mark.slow
 def test_a_low_rank_or_convolutional_run_in_float32_breaks_no_claim(model, tmp_path):
     keys = {"rounds": 15, "blur": 5, "sparsity": 0.5, "clip_norm": 0.15, "local_steps": 4}
     tables = digits(model=model, batch_size=1, dtype="float32", **keys)

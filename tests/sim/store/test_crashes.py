@@ -127,6 +127,7 @@ def working(config, out, rounds):
     assert process.exitcode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_real_kills(tmp_path):
     (tmp_path / "a.csv").write_text("x,label\n" + "".join(f"{k % 7},{k % 3}\n" for k in range(40)))
     tables = digits(rounds=15 * KILLS + 100, measure_every=5, cohort_size=6, dtype="float32")

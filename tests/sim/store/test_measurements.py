@@ -5,7 +5,7 @@ import torch
 
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.config.file import parse_config
-from fedbound.sim.measure.catalogue import QUANTITIES
+from fedbound.sim.measure.catalogue import OF_OPTIMUM, QUANTITIES
 
 from builders import EVERYTHING, digits, records, separable
 
@@ -30,7 +30,8 @@ def test_a_round_worked_by_hand():
 
 
 def test_the_catalogue_lists_exactly_what_is_measured():
-    assert records(digits())[0].measured.keys() == QUANTITIES.keys()
+    assert records(digits())[0].measured.keys() == QUANTITIES.keys() - set(OF_OPTIMUM)
+    assert records(separable())[0].measured.keys() >= QUANTITIES.keys() & set(OF_OPTIMUM)
 
 
 @pytest.mark.parametrize("sampling", ["fixed", "poisson"])

@@ -5,7 +5,8 @@ Every result is linear, so w and g may be vectors or their components along one 
 """
 
 from collections.abc import Sequence
-from math import prod
+from itertools import accumulate
+from operator import mul
 
 from fedbound.theory.setting import Real, Setting, Terms
 
@@ -48,4 +49,5 @@ def lemma2(s: Setting, *, gradients: Sequence[Real]) -> Real:
 def lemma2_repaired(s: Setting, *, gradients: Sequence[Real], gates: Sequence[Real]) -> Real:
     """The local update: −η_l Σ_q γ_q g^q, with γ_q = Π_{r>q} (1 − λη_l·gate_r)."""
     decays = [1 - s.lam * s.eta_l * gate for gate in gates]
-    return -s.eta_l * sum(prod(decays[q + 1 :]) * g for q, g in enumerate(gradients))
+    gammas = [*accumulate(reversed(decays[1:]), mul, initial=1)][::-1]
+    return -s.eta_l * sum(gamma * g for gamma, g in zip(gammas, gradients, strict=True))

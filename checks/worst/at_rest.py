@@ -1,40 +1,34 @@
-"""Claims of the form lhs = O(bracket), which no single run can break.
+"""A proof against an O(·) claim, from one config whose model never moves.
 
-Such a claim is refuted by a sequence of runs, with η_l/n and n² times the rounds, along which
-the bracket goes to 0 and the left side does not. A slow start would look the same for a while,
-so the evidence must cover all n² rounds. It can where the run is deterministic and its first
-round moves nothing: every later round is then that round again.
+Along a sequence of runs with η_l/n and n² times the rounds, the bracket goes to 0 and the left side
+does not. The evidence covers all n² rounds because the run is deterministic and its first round
+moves nothing: every later round is then that round again.
 """
 
 from dataclasses import replace
 
 from fedbound.checks.judging.claim import Claim
-from fedbound.checks.judging.evidence import Evidence
 from fedbound.checks.judging.judge import Reading, read
 from fedbound.checks.judging.sides import OutOfScope, evaluate
 from fedbound.checks.judging.tally import tally
+from fedbound.checks.search.examiner import Examiner
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.config.run import Config
 from fedbound.sim.measure.quantity import Detail
 
-DETAIL = Detail.OBJECTIVE | Detail.POPULATION
+_DETAIL = Detail.OBJECTIVE | Detail.POPULATION
 _FACTORS = [4**k for k in range(11)]
 _ROUNDS_RUN = 16
 _BRACKET_FALL = 1e5
 
 
-def examine(claim: Claim, config: Config, first: Reading, evidence: Evidence) -> Reading:
-    """The sequence's last run if it breaks the claim; else a score for how near x is to rest."""
-    moved, sent = evidence.values["aggregate_norm"].max(), evidence.values["mean_sent_norm"].max()
-    pulled = evidence.values["grad_norm"].min() > 1e-6 * evidence.values["grad_scale"].max()
-    score = -min(1.0, float(moved / sent)) if pulled and sent else -1.0
-    if score == 0 and config.protocol.plain:  # other algorithms may move again later
-        for shrink_clip in True, False:
-            if broken := _sequence(claim, config, shrink_clip):
-                return broken
-    return replace(
-        first, outcome="kept", method="sequence", score=score, tightness=None, sure_tightness=None
-    )
+def at_rest(claim: Claim, config: Config) -> Reading:
+    """The sequence's last run if it breaks the claim; else the config's own reading, as kept."""
+    first = Examiner(claim).look(Experiment(config))[0]
+    for shrink_clip in (True, False) if config.protocol.plain else ():  # others may move again
+        if broken := _sequence(claim, config, shrink_clip):
+            return broken
+    return replace(first, outcome="kept", method="sequence", tightness=None)
 
 
 def _sequence(claim: Claim, config: Config, shrink_clip: bool) -> Reading | None:
@@ -49,9 +43,10 @@ def _sequence(claim: Claim, config: Config, shrink_clip: bool) -> Reading | None
             }
         )
         experiment = Experiment(config.model_copy(update={"protocol": protocol}))
-        evidence = experiment.measure(DETAIL, expectation=True, noisy=True, seed=config.seed)
-        at_rest = len(evidence.weights) == 1 and not evidence.values["aggregate_norm"].any()
-        if not at_rest:
+        evidence = experiment.measure(_DETAIL, expectation=True, noisy=True, seed=config.seed)
+        still = len(evidence.weights) == 1 and not evidence.values["aggregate_norm"].any()
+        pulled = evidence.values["grad_norm"].min() > 1e-6 * evidence.values["grad_scale"].max()
+        if not (still and pulled):
             return None
         evidence = replace(evidence, setting=replace(evidence.setting, T=rounds))
         try:

@@ -1,0 +1,68 @@
+"""Numbers for a reader with a calculator, and the abridging of what is too long."""
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+GAP = "…"
+_MOST_ENTRIES = 12
+_NAMES = (
+    "eta_l:η_l eta_g:η_g sigma:σ lam:λ kappa:κ sigma_l:σ_l sigma_g:σ_g f_star:f* mu:μ zeta_star:ζ*"
+)
+_SYMBOLS = dict(pair.split(":") for pair in _NAMES.split())
+
+
+def symbol(setting: str) -> str:
+    return _SYMBOLS.get(setting, setting)
+
+
+def number(value: Any, exact: bool = False) -> str:
+    """A short fraction or decimal if it is one; else 8 digits, or with `exact` all of them."""
+    value, tolerance = float(value) + 0.0, 2e-16 if exact else 2e-14
+    if not math.isfinite(value):
+        return {"inf": "∞", "-inf": "−∞"}.get(str(value), "undefined")
+    near, shown = Fraction(value).limit_denominator(2**20), f"{value:.8g}"
+    ends = math.isclose(float(shown), value, rel_tol=tolerance)
+    binary = near.denominator.bit_count() == 1
+    short = len(str(abs(near))) <= (15 if near.denominator == 1 else 9)
+    if short and math.isclose(near, value, rel_tol=tolerance) and (binary or not ends):
+        shown = str(near)
+    elif exact and not ends:
+        shown = repr(value)
+    return shown.replace("-", "−", shown.startswith("-"))
+
+
+def with_decimal(value: float) -> str:
+    shown = number(value)
+    return f"{shown} = {value:.8g}".replace("= -", "= −") if "/" in shown else shown
+
+
+def vector(values: Any, exact: bool = False) -> str:
+    """One entry is a number. In a long vector, "0 × 5" is five entries of 0."""
+    flat = np.ravel(values).tolist()
+    if len(flat) == 1:
+        return number(flat[0], exact)
+    if len(flat) <= 4:
+        return f"({', '.join(number(v, exact) for v in flat)})"
+    for period in range(2, 5):
+        if len(flat) > _MOST_ENTRIES and len(set(flat)) > 1 and flat[period:] == flat[:-period]:
+            return f"{vector(flat[:period], exact)} repeated to {len(flat)} entries"
+    runs = [(value, len(list(run))) for value, run in groupby(flat)]
+    most = _MOST_ENTRIES * (1 + 2 * exact)
+    shown = [number(v, exact) + f" × {n}" * (n > 1) for v, n in runs[:most]]
+    return f"({', '.join(shown + [GAP] * (len(runs) > most))})"
+
+
+def some(count: int, most: int, keep: Iterable[int] = ()) -> list[int]:
+    """All of range(count) if they are few; else the first, the last and those to keep."""
+    if count <= most:
+        return list(range(count))
+    return sorted({*range(max(1, most // 2)), count - 1, *keep})
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

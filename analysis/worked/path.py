@@ -1,0 +1,163 @@
+"""One path of the examiner's run, played again through the real round with everything kept."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbound.analysis.worked.case import Case
+from fedbound.analysis.worked.functions import Functions
+from fedbound.analysis.worked.numbers import GAP, plural, vector
+from fedbound.checks.judging.evidence import Array
+from fedbound.sim.algorithm.draws import Cohort
+from fedbound.sim.algorithm.rules import UPDATE, Now, Own, ServerRule
+from fedbound.sim.algorithm.step import Part, Round, Watcher
+
+_MOST_NAMED, _MOST_LISTED = 4, 8
+
+
+class Group(NamedTuple):
+    """Clients of one kind that do exactly the same in a round."""
+
+    slots: list[int]
+    kind: int
+    name: str
+    member: bool
+    values: dict[str, Array]
+
+
+class _Recorder(Watcher, ServerRule):
+    """As a server rule it changes nothing, but sees what is released."""
+
+    keep_path = True
+
+    def __init__(self, replicate: int):
+        self._replicate = replicate
+        self.parts: list[dict[str, Array]] = []
+
+    def see(self, part: Part) -> None:
+        u, rows = part.updates, part.block.rows
+        if not rows.start <= self._replicate < rows.stop:
+            return
+        assert u.trained.path is not None
+        found: dict[str, Any] = u.trained.path._asdict()
+        found |= {"last": u.trained.last_gradient, "mask": getattr(u.own, "_mask", None)}
+        found |= {"message": u.masked, "alpha": u.clipped.alpha, "noise": part.noise}
+        found |= {"sent" + f" {k}" * (k != UPDATE): one.message for k, one in u.sent.items()}
+        found |= {f"client_{key}": vars(u.own)[key] for key in u.before}
+        row = self._replicate - rows.start
+        self.parts.append({k: _array(v[row]) for k, v in found.items() if v is not None})
+
+    def direction(self, a: Tensor, own: Own, now: Now) -> Tensor:
+        self.released = now.released
+        return a
+
+
+def _array(value: Any) -> Array:
+    return np.array(value.detach().numpy() if isinstance(value, Tensor) else value, np.float64)
+
+
+class Path:
+    def __init__(self, case: Case, f: Functions):
+        self._case, self._f, run = case, f, case.observed.run
+        self._recorder = recorder = _Recorder(case.replicate)
+        method = replace(run.method, server_rules=(*run.method.server_rules, recorder))
+        self.cohorts: list[Cohort] = []
+        self.server: list[dict[str, Array]] = []  # by round, as is the next
+        self._clients: list[dict[str, Array]] = []
+        with torch.no_grad():
+            for round_ in replace(run, method=method).rounds(watcher=recorder):
+                self._keep(round_)
+        self.models = np.array([self.server[0]["x"], *(one["next"] for one in self.server)])
+        self.holds_everyone = all(
+            one.copies is not None or one.clients.shape[1] == case.own.N for one in self.cohorts
+        )
+        self.groups = cache(self._groups)
+
+    def _keep(self, round_: Round) -> None:
+        now, parts, method = round_.now, self._recorder.parts, self._case.observed.run.method
+        found = {"x": now.x, "next": round_.after.x, "A": round_.aggregate, "n": round_.noise}
+        found |= {f"released {k}": v for k, v in self._recorder.released.items() if k != UPDATE}
+        found |= {f"server_{key}": value for key, value in round_.after.server.items()}
+        own = {name: _array(value[self._case.replicate]) for name, value in found.items()}
+        for name, value in ("S", now.clip_norm), ("η_g", now.server_lr):
+            own[name] = _array(value[self._case.replicate] if isinstance(value, Tensor) else value)
+        steps = range(method.local_steps if "local_lr" in method.schedules else 0)
+        own["η_l"] = _array([method.scheduled("local_lr", now, q) for q in steps])
+        self.server.append(own)
+        self.cohorts.append(round_.cohort)
+        self._clients.append({name: np.concatenate([p[name] for p in parts]) for name in parts[0]})
+        parts.clear()
+
+    def _lots(self, t: int, r: int) -> list[tuple[int, bool, int]]:
+        """(slot, whether in the cohort, how many clients), for those that the claim depends on."""
+        cohort = self.cohorts[t]
+        members = cohort.present[r].astype(int)
+        others = (1 if cohort.copies is None else cohort.copies[r]) - members
+        lots = [(True, members), *[(False, others)] * (self._case.everyone and self.holds_everyone)]
+        return [(int(k), inside, int(n[k])) for inside, n in lots for k in np.flatnonzero(n)]
+
+    def _noise(self, t: int, r: int) -> Any:
+        """[slot, gradient]: which of its values ξ takes."""
+        samples = self.cohorts[t].samples
+        return None if samples is None else self._f.noise_draws(samples[r])
+
+    def _groups(self, t: int) -> list[Group]:
+        case, cohort, values = self._case, self.cohorts[t], dict(self._clients[t])
+        if "noise_error" not in case.sides.reads:
+            values.pop("noise", None)
+        if (draws := self._noise(t, case.replicate)) is not None and self._f.terms:
+            values["xi"] = self._f.terms.noise_values[0][draws]
+        clients, alike = cohort.clients[case.replicate], dict[Any, list[tuple[int, int]]]()
+        flat = np.concatenate([v.reshape(len(v), -1) for v in values.values()], 1)
+        for slot, member, count in self._lots(t, case.replicate):
+            key = not member, int(self._f.kinds[clients[slot]]), flat[slot].tobytes()
+            alike.setdefault(key, []).append((slot, count))
+        groups = []
+        for (outside, kind, _), found in sorted(alike.items(), key=lambda pair: pair[0][:2]):
+            slots, count = [slot for slot, _ in found], sum(n for _, n in found)
+            name = f"{count:,} of kind {kind + 1}"
+            if cohort.copies is None and count <= _MOST_NAMED:
+                name = ", ".join(f"no. {k + 1}" for k in sorted(clients[slots]))
+                name += f" (kind {kind + 1})" * (len(self._f.rows) > 1)
+            own = {key: value[slots[0]] for key, value in values.items()}
+            groups.append(Group(slots, kind, name, not outside, own))
+        return groups
+
+    def draws(self, t: int, r: int, named: bool = False, noisy: bool = True) -> str:
+        """Replicate r's cohort and gradient noise in words: by kind, or else client by client."""
+        f, cohort, noise = self._f, self.cohorts[t], self._noise(t, r) if noisy else None
+        named, lots = named and cohort.copies is None, Counter[Any]()
+        for slot, member, count in self._lots(t, r):
+            client, xi = cohort.clients[r, slot], () if noise is None else tuple(noise[slot])
+            if member or xi:
+                lots[not member, client if named else f.kinds[client], xi] += count
+        listed = []
+        for (outside, who, xi), count in sorted(lots.items())[:_MOST_LISTED]:
+            text = f"{count:,} of kind {who + 1}" if len(f.rows) > 1 else plural(count, "client")
+            text = (f"client {who + 1}" if named else text) + " outside the cohort" * outside
+            listed.append(
+                text
+                + (f" with ξ = {vector(f.terms.noise_values[0, [*xi]])}" if xi and f.terms else "")
+            )
+        listed += [GAP] * (len(lots) > _MOST_LISTED)
+        return ", ".join(["no member"] * all(key[0] for key in lots) + listed)
+
+    def log_chance(self) -> float:
+        """Of these draws, for one choice of who is who."""
+        s, r, total = self._case.own, self._case.replicate, 0.0
+        for t, cohort in enumerate(self.cohorts):
+            size, rate = int(cohort.present[r].sum()), s.P / s.N
+            if s.sampling == "fixed":
+                total -= math.log(math.comb(s.N, s.P))
+            elif rate < 1:
+                total += size * math.log(rate) + (s.N - size) * math.log1p(-rate)
+            if (noise := self._noise(t, r)) is not None and self._f.terms:
+                logs = np.log(self._f.terms.noise_chances[0][noise]).sum(1)
+                total += sum(logs[slot] * count for slot, _, count in self._lots(t, r))
+        return total

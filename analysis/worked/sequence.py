@@ -1,0 +1,63 @@
+"""The instances behind a verdict on an O(·) claim."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedbound.analysis.worked.document import Block, Items, Line, Paragraph, table
+from fedbound.analysis.worked.numbers import number, vector
+from fedbound.checks.judging.results import Result
+from fedbound.sim.config.run import Config
+
+_COLUMNS = {"lhs": "left side", "rhs": "bracket", "rounds": "T", "clip_norm": "S"}
+_SYMBOLS = {"weights": "weights k", "centers": "centres z", "tilts": "tilts p", "ridge": "m"}
+_SYMBOLS |= {"width": "δ", "axes": "R", "start": "x_1", "gradient_noise": "v", "blur": "λ"}
+_SYMBOLS |= {"copies": "clients of each kind", "rounds": "T", "local_steps": "Q", "clip_norm": "S"}
+_SYMBOLS |= {"cohort_size": "P", "local_lr": "η_l", "server_lr": "η_g", "noise_multiplier": "σ"}
+
+
+def summary(result: Result) -> str:
+    if result.verdict != "refuted":
+        return "No single instance can refute an O(·), and this one does not."
+    if result.method == "sequence":
+        return "The claim is false: along a sequence, the bracket goes to 0 but not the left side."
+    return f"The ratio of the sides keeps growing along a sequence of instances: {result.reason}."
+
+
+def sequence(result: Result, configs: Sequence[Config]) -> Iterator[Block]:
+    """The first config is the one that is worked out."""
+    if result.method == "sequence":
+        yield Paragraph(
+            "Run n is the instance above with η_l/n, and with the T and S below. Its first round "
+            "has no randomness and does not move the model, so every later round is the same."
+        )
+    else:
+        yield Paragraph("The instance above is the first of these. The others differ from it in:")
+        first, *others = map(_keys, configs)
+        lines: list[Line] = []
+        for k, own in enumerate(others, 2):
+            changed = (key for key in own if own[key] != first[key])
+            listed = "; ".join(f"{_SYMBOLS.get(key, key)} = {_value(own[key])}" for key in changed)
+            lines.append(f"Instance {k}: {listed}.")
+        yield Items(lines)
+    yield table(
+        {
+            **{_COLUMNS.get(name, name): number(value) for name, value in row.items()},
+            "ratio": number(row["lhs"] / row["rhs"]) if row["rhs"] else "",
+        }
+        for row in result.sequence
+    )
+
+
+def _keys(config: Config) -> dict[str, Any]:
+    assert config.objective is not None
+    return dict(config.objective) | dict(config.protocol)
+
+
+def _value(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or "its default"
+    if np.ndim(value) > 1:
+        return " and ".join(map(_value, value))
+    return vector(value, exact=True)

@@ -1,0 +1,1 @@
+"""Functions that the search makes up answer by answer, within a class of smooth functions."""

@@ -1,0 +1,135 @@
+"""A claim's sides on many instances at once, with no allowance for rounding."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.evidence import Array, Evidence, Measurements, NotMeasured
+from fedbound.checks.search.observed import Observed
+
+_DRAWS_TO_PROVE = 10**4  # over the squared number of standard errors that a proof takes
+
+
+class Gaps(NamedTuple):
+    """Of each instance's worst case. `slack` is (lhs − rhs) over their sizes."""
+
+    slack: Array
+    ratio: Array
+    gap: Array
+    equality: bool
+    excused: NDArray[np.bool_]  # whether it has no case, but would break the claim without `where`
+
+
+@np.errstate(all="ignore")
+def measured_gaps(claim: Claim, observed: Observed, reads: set[str]) -> Gaps:
+    """NaN where the claim fails to give numbers, and −∞ where it has no case."""
+    columns, where, equality = _sides(claim, observed, reads)
+    present = observed.present if claim.per == "client" else observed.present[:, :, :1] | True
+    gap = columns[0] - sum(columns[1:])
+    cases = np.broadcast_to(
+        where & present, np.broadcast_shapes(gap.shape, where.shape, present.shape)
+    )
+    rows = [np.where(cases, row, 0) for row in (np.ones(()), *columns)]
+    if claim.per == "run":
+        rows = [row.mean(2, keepdims=True) for row in rows]
+    doubt: Any = 0
+    if claim.expectation:
+        rows = [_by_block(observed, row) for row in rows]
+        # Avoid a spread that would drown a violation, or that a small sample has overfitted.
+        spread = (rows[1] - sum(rows[2:])).std(1).reshape(len(gap), -1)
+        doubt = spread / math.sqrt(_DRAWS_TO_PROVE if observed.listed else observed.blocks)
+        rows = [row.mean(1) for row in rows]
+    mass, lhs, *terms = (row.reshape(len(row), -1) for row in rows)
+    rhs, size = sum(terms), np.abs(lhs) + sum(np.abs(term) for term in terms)
+    excess = (np.abs(lhs - rhs) if equality else lhs - rhs) - doubt
+    slack = np.where(mass > 0, np.where(size == 0, -2, (excess / size).clip(min=-1)), -np.inf).max(
+        1
+    )
+    ratio = np.where((mass > 0) & (rhs > 0), (lhs - doubt) / rhs, -np.inf).max(1)
+    least = np.where((mass > 0) & (size > 0), np.abs(excess) / mass, np.inf).min(1)
+    slack, ratio = np.where(observed.tame, [slack, ratio], -np.inf)
+    unconditional = np.where(present & ~np.isnan(gap), gap, 0)
+    if claim.expectation:
+        unconditional = np.einsum("bm,bm...->b...", observed.weights, unconditional)
+    excused = (unconditional.reshape(len(gap), -1) > 0).any(1) & ~(mass > 0).any(1) & observed.tame
+    return Gaps(slack, ratio, least, equality, excused)
+
+
+def _by_block(observed: Observed, row: Array) -> Array:
+    """[instance, block, …]: the mean over each block's outcomes, by kind of client or over all."""
+    weighted = row * observed.weights[..., None, None, None]
+    means = weighted.reshape(len(row), observed.blocks, -1, *row.shape[2:]).sum(2)
+    if observed.kinds and row.shape[3] > 1:
+        return np.add.reduceat(means, observed.kinds, 3)
+    return means if observed.listed else means.sum(3)
+
+
+def _sides(claim: Claim, observed: Observed, reads: set[str]) -> tuple[list[Array], Any, bool]:
+    """The claim is called on each instance, since it is promised plain numbers in `s`."""
+
+    def look_up(name: str) -> Array:
+        reads.add(name)
+        return observed.array(name)[len(found)].copy()
+
+    found: list[tuple[Any, ...]] = []
+    evidence = replace(observed.evidence(0), values=dict.fromkeys(observed.names))  # type: ignore[arg-type]
+    m, equality = Measurements(evidence, look_up, lambda: 1), False
+    for s in observed.settings:
+        try:
+            sides = claim.sides(m, s)
+            found.append((sides.where, sides.lhs, *sides.rhs.values()))
+            equality, observed.has_trivial = sides.equality, sides.trivial is not None
+        except NotMeasured:
+            raise
+        except Exception:
+            found.append((True, math.nan, 0))
+    try:
+        where, *columns = (_column(values) for values in zip_longest(*found, fillvalue=0))
+        np.broadcast_shapes(observed.present.shape, where.shape, *(c.shape for c in columns))
+        if claim.per == "client" or max(c.shape[3] for c in (where, *columns)) == 1:
+            return columns, where != 0, equality
+    except (TypeError, ValueError):
+        pass
+    failed = np.full((len(found), 1, 1, 1, 1), np.nan)
+    return [failed, failed], failed != 0, equality
+
+
+def _column(values: tuple[Any, ...]) -> Array:
+    try:
+        column = np.array(values, np.float64)
+    except ValueError:
+        column = np.array(np.broadcast_arrays(*values), np.float64)
+    if column.ndim not in (1, 5):
+        raise ValueError
+    return column.reshape(len(values), *column.shape[1:] or (1, 1, 1, 1))
+
+
+class _Compared(np.ndarray):
+    """An array that notes by how much an order comparison of it fails."""
+
+    misses: ClassVar[list[float]] = []
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keys: Any) -> Any:
+        plain = [np.asarray(value) for value in inputs]
+        result = getattr(ufunc, method)(*plain, **{k: v for k, v in keys.items() if k != "out"})
+        if ufunc in (np.less, np.less_equal, np.greater, np.greater_equal) and not result.any():
+            a, b = plain
+            self.misses.append(
+                float(np.fmin.reduce(abs(a - b) / (abs(a) + abs(b)), None, initial=1))
+            )
+        return np.asarray(result).view(_Compared)
+
+
+def shortfall(claim: Claim, evidence: Evidence) -> float:
+    """From 0 to 1: how far the comparisons behind the claim's `where` are from coming true."""
+    _Compared.misses = []
+    m = Measurements(evidence, lambda name: evidence.values[name].copy().view(_Compared), lambda: 1)
+    with suppress(Exception), np.errstate(all="ignore"):
+        claim.sides(m, evidence.setting)
+    return max(_Compared.misses, default=1)

@@ -1,0 +1,190 @@
+"""A run of one or more instances, as evidence about each."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedbound.checks.judging.evidence import Array, Evidence
+from fedbound.checks.search.paths import Grouping
+from fedbound.sim.algorithm.enumeration import EnumeratedDraws
+from fedbound.sim.algorithm.step import Simulator
+from fedbound.sim.measure.catalogue import OF_OPTIMUM, QUANTITIES, VECTORS
+from fedbound.sim.measure.meter import simulate
+from fedbound.sim.measure.own import extra_quantities
+from fedbound.sim.measure.quantity import Detail, Quantity, training_error
+from fedbound.theory.setting import Setting
+
+_DECLARED = QUANTITIES | VECTORS
+_TAME = 1e100  # beyond it, a product of two measurements could overflow
+
+
+class Observed:
+    """Each array is built when a claim first reads it. Instances share their cohorts."""
+
+    def __init__(
+        self,
+        run: Simulator,
+        settings: Sequence[Setting],
+        detail: Detail,
+        own: Iterable[Quantity],
+        grouping: Grouping,
+        autograd: bool = False,
+    ):
+        extra = extra_quantities(run, own)
+        self.run, self.settings, self.declared = run, settings, _DECLARED | extra
+        with torch.inference_mode(not autograd):
+            self._records = list(simulate(run, lambda _: detail, extra=extra))
+        self.names = self._records[0].measured.keys()
+        self.each = run.draws.replicates // len(settings)
+        self.listed = run.draws if isinstance(run.draws, EnumeratedDraws) else None
+        self.blocks = self.listed.blocks if self.listed else self.each
+        self._raw: dict[str, Array] = {}
+        self._arrays: dict[str, Array] = {}
+        self.kinds: tuple[int, ...] | None = None
+        self.has_trivial = False
+        self._lay_out(grouping)
+
+    def _lay_out(self, grouping: Grouping) -> None:
+        """Sets `present`, and the run's slot behind each slot that a claim sees."""
+        cohorts = [record.cohort for record in self._records]
+        members = _stacked([cohort.present[: self.each] for cohort in cohorts], 0)
+        self._source: Any = None  # [replicate, round, slot]
+        self.present = members[..., None] > 0
+        if self.listed and cohorts[0].copies is not None and grouping == "expanded":
+            self._expand(members, self.listed.lottery.slots)
+        elif not self.listed and len(cohorts) > 1:
+            self._by_client(_stacked([cohort.clients[: self.each] for cohort in cohorts], 0))
+
+    def _expand(self, members: Array, slots: list[int]) -> None:
+        sources, present, first = [], [], 0
+        for count in slots:
+            ends = members[..., first : first + count].cumsum(2)
+            before = (np.arange(max(1, ends.max()))[:, None] >= ends[:, :, None]).sum(3)
+            sources.append(first + before.clip(max=count - 1))
+            present.append(before < count)
+            first += count
+        self._source, self.present = (
+            np.concatenate(sources, 2),
+            np.concatenate(present, 2)[..., None],
+        )
+        self.kinds = tuple(np.cumsum([0, *(part.shape[2] for part in sources[:-1])]).tolist())
+
+    def _by_client(self, clients: Array) -> None:
+        """So that a slot is one client in every round."""
+        r, t, slot = np.nonzero(self.present[..., 0])
+        stride = self.settings[0].N
+        known, rank = np.unique(r * stride + clients[r, t, slot], return_inverse=True)
+        place = rank - np.searchsorted(known, r * stride)
+        shape = *clients.shape[:2], place.max(initial=0) + 1
+        self._source, self.present = np.zeros(shape, np.int64), np.zeros((*shape, 1), bool)
+        self._source[r, t, place], self.present[r, t, place] = slot, True
+
+    def shuffle(self) -> None:
+        """Put each kind's clients in another order, which a symmetric claim cannot notice."""
+        assert self.kinds is not None
+        kind = np.searchsorted(self.kinds, np.arange(self.present.shape[2]), "right")
+        order = (kind + np.random.default_rng(0).random(self._source.shape)).argsort(2)
+        self._source = np.take_along_axis(self._source, order, 2)
+        self.present = np.take_along_axis(self.present, order[..., None], 2)
+        self._arrays = {}
+
+    def raw(self, name: str) -> Array:
+        """[instance, replicate, round, slot, step or entry], in the run's own slots."""
+        if name not in self._raw:
+            rounds = [record.measured[name].cpu().numpy() for record in self._records]
+            by_client = self.declared[name].by_client
+            shaped = [v.reshape(len(v), v.shape[1] if by_client else 1, -1) for v in rounds]
+            whole = _stacked(shaped, np.nan).astype(np.float64, copy=False)
+            self._raw[name] = whole.reshape(-1, self.each, *whole.shape[1:])
+        return self._raw[name]
+
+    def array(self, name: str) -> Array:
+        """For each instance, as `Evidence.values` has it."""
+        if name not in self._arrays:
+            self._arrays[name] = self.laid_out(name, self.raw(name))
+        return self._arrays[name]
+
+    def laid_out(self, name: str, array: Array) -> Array:
+        if self.declared[name].by_client:
+            if self._source is not None:
+                array = np.take_along_axis(array, self._source[None, ..., None], 3)
+            array = np.where(self.present, array, np.nan)
+        if self.declared[name].vector:
+            entries = self._records[0].measured[name].shape[-1]
+            array = np.moveaxis(array.reshape(*array.shape[:4], -1, entries), -1, 1)
+        return array
+
+    @cached_property
+    def weights(self) -> Array:
+        """[instance, replicate]"""
+        shape = len(self.settings), self.each
+        return self.listed.weights.reshape(shape) if self.listed else np.ones(shape)
+
+    @cached_property
+    def tame(self) -> NDArray[np.bool_]:
+        """Whether each instance stayed far from overflow."""
+        sizes = (self.raw(name) for name in ("step_norm", "max_grad_norm", "update_norm"))
+        wild = [(values > _TAME).any((1, 2, 3, 4)) for values in sizes]
+        wild.append(~np.isfinite(self.raw("step_norm")).all((1, 2, 3, 4)))
+        return ~np.any([*wild, (self.raw("discarded") == 1).any((1, 2, 3, 4))], 0)
+
+    def evidence(self, k: int, dtype: str = "float64") -> Evidence:
+        s = self.settings[k]
+        # Errors add up over the rounds, and a path's probability is a product of N factors.
+        factors = s.T / 16, s.N * s.T / 16 * (self.each > self.blocks)
+        rounding = training_error("float64", s.Q) * max(factors)
+        return Evidence(
+            setting=s,
+            values=_Values(self, k),
+            declared=self.declared,
+            noised=bool(self.run.method.noised),
+            present=self.present,
+            measured_rounds=np.ones(s.T, dtype=bool),
+            weights=self.weights[k],
+            blocks=self.blocks,
+            enumerated=self.listed is not None,
+            dtype=dtype,
+            precision=max(rounding, self.run.problem.precision),
+            kinds=self.kinds,
+        )
+
+
+class _Values(Mapping[str, Array]):
+    def __init__(self, observed: Observed, k: int):
+        self._observed, self._k = observed, k
+        self._built: dict[str, Array] = {}
+        unknown = () if np.isfinite(observed.settings[k].zeta_star) else OF_OPTIMUM
+        self._names = observed.names - set(unknown)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._built:
+            if name not in self._names:
+                raise KeyError(name)
+            one = self._observed.raw(name)[self._k : self._k + 1]
+            self._built[name] = self._observed.laid_out(name, one)[0]
+        return self._built[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _stacked(rounds: list[np.ndarray], padding: float) -> np.ndarray:
+    """[replicate, round, slot, …], padded where cohorts differ in width."""
+    width = max(values.shape[1] for values in rounds)
+    if all(values.shape[1] == width for values in rounds):
+        return np.stack(rounds, 1)
+    first = rounds[0]
+    whole = np.full((len(first), len(rounds), width, *first.shape[2:]), padding)
+    for t, values in enumerate(rounds):
+        whole[:, t, : values.shape[1]] = values
+    return whole

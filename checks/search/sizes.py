@@ -1,0 +1,77 @@
+"""Taking instances to larger sizes, which cost too much to try at random."""
+
+import numpy as np
+
+from fedbound.checks.search.instances import genes as gene
+from fedbound.checks.search.instances.plans import LARGEST, Plan
+from fedbound.checks.search.island import Island
+from fedbound.checks.search.search import Search
+
+_WORTHWHILE = 0.02  # in merit
+_COSTLY = "gradient_noise", "everyone", "kinds", *LARGEST
+_FAR = {"N": 4096, "T": 128, "Q": 256, "d": 256}
+
+
+def affordable(search: Search, plan: Plan) -> Plan:
+    """Made smaller if need be. Exact instances show smaller faults, so most are made exact."""
+    exact = search.claim.expectation and search.rng.random() < 0.85
+    for _ in range(12):
+        cheap = search.cost(plan, 8) < 0.015 * search.budget + 0.02
+        if cheap and (search.scout.route(plan).tree or not exact):
+            break
+        options = [p for name in _COSTLY for p in [*search.plans.plainer(plan, name)][-3:][:1]]
+        plan = options[search.rng.integers(len(options))] if options else plan
+    return plan
+
+
+def reach_out(search: Search) -> None:
+    """Each size once at its far end, from one of the best instances."""
+    for name in (name for name in _FAR if name in search.plans.free and search.budget >= 1):
+        size = LARGEST[name] if search.budget > 10 else _FAR[name]
+        far = [(search.plans.settled({**i.plan, name: size}), i) for i in search.ranked()[:10]]
+        for plan, parent in sorted(far, key=lambda pair: search.cost(pair[0], 8))[:1]:
+            if search.cost(plan, 8) < 0.1 * search.budget:
+                search.descend(search.island(plan), parent.genes, min(search.brood(plan), 32))
+
+
+def stretch(search: Search, island: Island, allowance: float) -> list[Island]:
+    """Shed what the instance does not need, then grow each size for as long as that helps.
+
+    Returns the islands that were tried. `allowance` is a share of the budget.
+    """
+    tried, last = [island], min(search.used + allowance, 1.5)
+
+    def attempt(plan: Plan, genes: gene.Genes, count: int, gain: float) -> bool:
+        nonlocal island
+        same = search.plans.essence(plan) == search.plans.essence(island.plan)
+        if (
+            same
+            or search.used > last
+            or island.arrived
+            or search.cost(plan, 16) > 0.1 * search.budget
+        ):
+            return False
+        tried.append(other := search.island(plan))
+        search.descend(other, genes, count)
+        if not search.scout.route(plan).exact:
+            search.examine(other)
+        if better := bool(other.reading and other.merit >= island.merit + gain):
+            island = other
+        return better
+
+    for name in "N", *_COSTLY:
+        for plan in [*search.plans.plainer(island.plan, name)][:1]:
+            attempt(plan, island.genes, 12, -_WORTHWHILE)
+    if island.plan["sparsity"] and "sparsity" in search.plans.free:
+        attempt({**island.plan, "sparsity": 0.999}, island.genes, 36, _WORTHWHILE)
+    before = None
+    while before is not island:
+        before = island
+        for name in LARGEST:
+            growing = name in search.plans.free
+            while growing:
+                factor = 4 if name in ("N", "P", "d") or island.plan[name] == 1 else 2
+                plan, best = search.plans.grown(island.plan, name, factor), island.genes
+                genes = np.concatenate([best[:1], gene.rescaled(best[0], factor), best[1:]])
+                growing = attempt(plan, genes, max(search.brood(plan) // 2, 36), _WORTHWHILE)
+    return tried

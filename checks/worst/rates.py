@@ -1,0 +1,130 @@
+"""Claims of the form lhs = O(bracket), which no single run can break.
+
+Such a claim may hide the problem's constants, so those are held to at most 1. It says that the
+largest lhs/bracket then stays bounded as T, Q, N, P or d grows. Steady growth is evidence against
+that, and no proof: it could stop beyond the sizes that were tried.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from statistics import linear_regression
+from typing import NamedTuple
+
+import numpy as np
+
+from fedbound import theory
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.judge import Reading
+from fedbound.checks.judging.sides import OutOfScope
+from fedbound.checks.search.examiner import Examiner
+from fedbound.checks.search.experiment import Experiment
+from fedbound.checks.search.instances import genes as gene
+from fedbound.checks.search.island import Island
+from fedbound.checks.search.search import Search
+from fedbound.checks.worst.largest import ratio_of, with_given
+from fedbound.sim.config.run import Config
+
+SIZES = {
+    "T": (2, 8, 32, 128, 512),
+    "Q": (2, 8, 32, 128, 512),
+    "N": (16, 64, 256, 1024, 4096),
+    "P": (4, 16, 64, 256, 1024),
+    "d": (2, 8, 32, 128, 512),
+}
+_LEAST_POWER = 0.2  # at every step; a logarithm has less
+_STEADY = 0.7  # the last step's power, over the fitted one
+_HIDDEN = "L", "G", "sigma_l", "sigma_g", "zeta_star"
+
+
+class Growth(NamedTuple):
+    along: str
+    configs: list[Config]
+    reading: Reading  # of the last, with the whole sequence
+
+
+def fitted_power(values: Sequence[float], ratios: Sequence[float]) -> float:
+    """Over the later half, where a rate shows; NaN without two positive ratios."""
+    points = [(math.log(v), math.log(r)) for v, r in zip(values, ratios, strict=True) if v > 0 < r]
+    later = points[(len(points) - 1) // 2 :]
+    return float(linear_regression(*zip(*later, strict=True)).slope) if len(later) > 1 else math.nan
+
+
+def in_unit_class(claim: Claim) -> Claim:
+    unit = {"L": 4 * claim.given["mu"] if claim.given.get("mu", 0) > 0 else 1}
+    if theory.STRONGLY_CONVEX in claim.assumes:
+        unit["mu"] = claim.given.get("L", 1) / 4
+    return with_given(claim, **{k: v for k, v in unit.items() if k not in claim.given})
+
+
+def first_growth(search: Search) -> Growth | None:
+    """Follows the best small instances along each size, for as long as their ratio grows."""
+    small = [i for i in search.ranked() if i.plan["T"] * i.plan["Q"] <= 64 and i.best > 0]
+    exact = [i for i in small if search.scout.route(i.plan).exact]
+    for island in exact[:3] or small[:2]:
+        for along in (name for name in SIZES if name in search.plans.free):
+            if (configs := _followed(search, island, along)) and (
+                reading := judged(search.claim, along, configs)
+            ).outcome == "broken":
+                return Growth(along, configs, reading)
+    return None
+
+
+def _followed(search: Search, start: Island, along: str) -> list[Config] | None:
+    line: list[Island] = []
+    for size in SIZES[along]:
+        sizes = {along: size} | ({"N": 4096, "everyone": False} if along == "P" else {})
+        island, before = (
+            search.island(search.plans.settled({**start.plan, **sizes})),
+            (line or [start]),
+        )
+        route, elite = search.scout.route(island.plan), before[-1].genes
+        if island.plan[along] != size or route.cost_each > 2e5:
+            return None
+        if len(line) > 1:  # the genes are logarithms, so a power law is a straight line
+            step = line[-1].genes[0] - line[-2].genes[0]
+            elite = np.concatenate([elite[:1] + step, elite]).clip(gene.LOW, gene.HIGH)
+        search.descend(island, elite)
+        search.polish(island, 0.15 if len(line) < 3 else 0.05)
+        if not island.best > (line[-1].best * 4**_LEAST_POWER if line else 0):
+            return None
+        line.append(island)
+    for island, later in reversed(list(pairwise(line[:-1]))):  # was it only the search that grew?
+        search.advance(island, np.concatenate([later.genes, line[-1].genes]))
+    return [island.config for island in line if island.config]
+
+
+def judged(claim: Claim, along: str, configs: Sequence[Config]) -> Reading:
+    """Raises OutOfScope unless the configs are of one bounded class, and grow along that size."""
+    examiner, experiments = Examiner(claim), [Experiment(config) for config in configs]
+    sizes, measured = [getattr(e.setting, along) for e in experiments], []
+    for experiment in experiments:
+        reading, evidence = examiner.look(experiment)
+        starts = [
+            evidence.values[n][0, 0].item() for n in ("distance", "gap") if n in evidence.values
+        ]
+        constants = [getattr(experiment.setting, name) for name in _HIDDEN]
+        measured.append((reading, max(v for v in [*constants, *starts] if v < math.inf)))
+    readings, extents = zip(*measured, strict=True)
+    ceiling = max(1, extents[0], *(v for k, v in claim.given.items() if k in _HIDDEN))
+    if max(extents) > 2 * ceiling:
+        raise OutOfScope(
+            "the problem's constants grow along the sequence, and an O(·) may hide them"
+        )
+    if len(sizes) < 5 or any(later < 4 * size for size, later in pairwise(sizes)):
+        raise OutOfScope(f"a rate needs five instances, with {along} four times larger in each")
+    ratios = [ratio_of(reading) for reading in readings]
+    steps = [fitted_power(sizes[k : k + 2], ratios[k : k + 2]) for k in range(len(sizes) - 1)]
+    power = fitted_power(sizes, ratios)
+    grows = all(step >= _LEAST_POWER for step in steps) and steps[-1] >= _STEADY * power
+    seen = f"lhs/rhs goes as {along}^{power:.2f} up to {along} = {sizes[-1]:,}"
+    return replace(
+        readings[-1],
+        outcome="broken" if grows else "kept",
+        method="fitted rate",
+        reason=f"{seen}; a fitted rate is evidence, not proof",
+        sequence=[
+            {along: n, "lhs": r.lhs, "rhs": r.rhs} for n, r in zip(sizes, readings, strict=True)
+        ],
+    )

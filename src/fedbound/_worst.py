@@ -1,0 +1,154 @@
+"""`worst_case`: the best constant that a bound could have, and how it grows."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedbound._api import AnyPath, Profile, require_effort, work_out
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.given import SIZES
+from fedbound.checks.selection import select
+from fedbound.sim.errors import InputError
+from fedbound.sim.files.lock import require_unused
+from fedbound.sim.files.stored_json import write_json
+
+_WORK = 3  # times that of a verdict
+_MOST_VALUES = 32
+_USUAL_SIZES = 1, 2, 4, 8, 16, 32
+_USUAL_REALS = {"sigma": (0.25, 0.5, 1, 2, 4, 8), "kappa": (1, 0.5, 0.25, 0.125)}
+_HALVING = 1, 0.5, 0.25, 0.125, 0.0625, 0.03125
+
+
+class WorstCase(BaseModel):
+    """The largest lhs/rhs that was found. docs/worst-cases.md describes each field."""
+
+    format: int = 1
+    id: str
+    ratio: float
+    lhs: float
+    rhs: float
+    method: str
+    instance: str
+    setting: dict[str, Any]
+    ranges: dict[str, tuple[float, float]]
+    along: str | None = None
+    values: list[float] = []
+    ratios: list[float] = []
+    exponent: float | None = None
+
+
+def worst_case(
+    claim: Claim | str,
+    *,
+    along: str | None = None,
+    values: Iterable[float] | None = None,
+    out: AnyPath | None = None,
+    seed: int = 0,
+    profile: Profile = "quick",
+) -> WorstCase:
+    """Search for the largest lhs/rhs of a claim, or of the built-in one with that id.
+
+    With `along`, a setting such as "T", it does so at each of `values` and fits a power to the
+    ratios. The new folder `out` gets the result, the instance, a worked example and the plot.
+    """
+    return find_worst(claim, None, along, values, out, seed, profile)
+
+
+def find_worst(
+    claim: Claim | str,
+    source: Path | None,
+    along: str | None,
+    values: Iterable[float] | None,
+    out: AnyPath | None,
+    seed: int,
+    profile: str,
+) -> WorstCase:
+    """`source` is the file that declares the claim, if that is known."""
+    chosen = select(None, [claim])[0] if isinstance(claim, str) else claim
+    if not isinstance(chosen, Claim):
+        raise InputError("worst_case takes a function declared with @claim, or a built-in id.")
+    if chosen.privacy or chosen.procedure:
+        raise InputError(f"{chosen.id} is decided by a procedure of its own, and has no ratio.")
+    require_effort(seed, profile)
+    points = _points(along, values)
+    if out is not None:
+        require_unused(Path(out))
+
+    from fedbound.checks.worst.largest import with_given
+    from fedbound.checks.worst.rates import fitted_power
+
+    versions = [with_given(chosen, **{along: v}) for v in points] if along else [chosen]
+    found = [_search(one, seed, profile, 1 / math.sqrt(len(versions))) for one in versions]
+    worst = max(found, key=lambda one: one.ratio)
+    if along:
+        worst.along, worst.values, worst.ratios = along, points, [one.ratio for one in found]
+        power = fitted_power(points, worst.ratios)
+        worst.exponent = None if math.isnan(power) else power
+    if out is not None:
+        _store(Path(out), worst, versions[found.index(worst)], source)
+    return worst
+
+
+def _points(along: str | None, values: Iterable[float] | None) -> list[float]:
+    if along is None:
+        if values is not None:
+            raise InputError('values need a setting to vary. Give along, such as "T".')
+        return []
+    if along == "momentum":
+        raise InputError("along cannot be momentum, which is part of the algorithm.")
+    usual = _USUAL_SIZES if along in SIZES else _USUAL_REALS.get(along, _HALVING)
+    points = list(usual if values is None else values)
+    if not 2 <= len(set(points)) == len(points) <= _MOST_VALUES:
+        raise InputError(f"along takes from 2 to {_MOST_VALUES} different values.")
+    return points
+
+
+def _search(claim: Claim, seed: int, profile: str, share: float) -> WorstCase:
+    from fedbound.checks.counterexample import counterexample_text
+    from fedbound.checks.judging.given import seen
+    from fedbound.checks.judging.sides import ClaimError, OutOfScope
+    from fedbound.checks.search.climb import PROFILES
+    from fedbound.checks.search.experiment import Experiment
+    from fedbound.checks.search.search import Search
+    from fedbound.checks.worst.largest import largest, ratio_of
+    from fedbound.checks.worst.rates import in_unit_class
+    from fedbound.sim.compute.devices import threads
+
+    own = in_unit_class(claim) if claim.hides_constant else claim
+    search = Search(own, seed * 2**32 + zlib.crc32(claim.id.encode()), by_ratio=True)
+    try:
+        with threads(1):
+            config, reading = largest(search, _WORK * share * PROFILES[profile].work)
+    except (ClaimError, OutOfScope) as reason:
+        raise InputError(f"{claim.id} has no worst case: {reason}.") from reason
+    setting = vars(seen(own.given, Experiment(config).setting))
+    return WorstCase(
+        id=claim.id,
+        ratio=ratio_of(reading),
+        lhs=reading.lhs,
+        rhs=reading.rhs,
+        method=reading.method,
+        instance=counterexample_text(claim, config),
+        setting={k: v for k, v in setting.items() if v not in (math.inf, -math.inf)},
+        ranges=search.coverage.summary()["ranges"],
+    )
+
+
+def _store(folder: Path, worst: WorstCase, claim: Claim, source: Path | None) -> None:
+    from fedbound.analysis.figures.growth import growth_figure
+    from fedbound.checks.counterexample import save_instance
+    from fedbound.checks.worst.rates import in_unit_class
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "worst-case.json", worst)
+    save_instance(folder / "instance.toml", worst.instance, source)
+    searched = in_unit_class(claim) if claim.hides_constant else claim
+    work_out(searched, folder / "instance.toml", folder / "worked")
+    if worst.along:
+        figure = growth_figure(worst.along, worst.values, worst.ratios, worst.exponent)
+        for suffix in "png", "pdf":
+            figure.savefig(folder / f"growth.{suffix}", dpi=150)

@@ -1,0 +1,216 @@
+"""Worked examples: their numbers against exact fractions, their escaping, and who writes them."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import fedbound
+from fedbound import Algorithm, ClientRule, at_most, claim, quantity, theory
+from fedbound._cli import app
+from fedbound.analysis.worked import example
+from fedbound.analysis.worked.numbers import number, vector
+from fedbound.checks.judging.results import Result, Verdicts
+from fedbound.checks.selection import select
+from fedbound.sim.config.file import parse_config
+
+from builders import ROOT
+
+OLD = ROOT / "tests" / "format1" / "verify" / "counterexamples"
+PROTOCOL = {"rounds": 1, "cohort_size": 1, "local_lr": 0.5, "clip_norm": 1, "noise_multiplier": 0}
+QUADRATIC = {"shape": "quadratic", "weights": [[1, 1, 1]], "start": [1, 0, 0]}  # d = 3: no figure
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(which, objective=QUADRATIC, **protocol):
+        chosen = select(None, [which])[0] if isinstance(which, str) else which
+        tables = {"dtype": "float64", "objective": objective, "protocol": PROTOCOL | protocol}
+        example.write_worked(chosen, parse_config(tables), tmp_path / "a.b")
+        return (tmp_path / "a.b.md").read_text(encoding="utf-8")
+
+    return written
+
+
+def table(text, column):
+    """The rows of the first table with that column."""
+    for block in text.split("\n\n"):
+        header, *rows = (line[2:-2].split(" | ") for line in block.splitlines())
+        if block.startswith("|") and column in header:
+            return [dict(zip(header, row, strict=True)) for row in rows[1:]]
+    raise AssertionError(f"no table has {column}")
+
+
+def value(cell):
+    return Fraction(cell.split(" = ")[0].replace("−", "-"))
+
+
+def sides(text, column="value"):
+    return {row[""]: value(row[column]) for row in table(text, column)}
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [(0.0625, "1/16"), (0.3, "0.3"), (-5 / 9, "−5/9"), (2**0.5, "1.4142136"), (1e-40, "1e-40")],
+)
+def test_numbers_are_short(given, shown):
+    assert number(given) == shown
+
+
+def test_inputs_keep_every_digit_and_long_vectors_shrink():
+    assert float(number(2**0.5, exact=True)) == 2**0.5
+    assert vector([1, *[0] * 500]) == "(1, 0 × 500)"
+    assert vector([1, 2] * 50) == "(1, 2) repeated to 100 entries"
+    assert vector(np.arange(50)).endswith("11, …)")
+
+
+def test_replay_works_out_an_old_counterexample(tmp_path):
+    arguments = ["replay", str(OLD / "eq16.toml"), "--worked", str(tmp_path / "new" / "eq16")]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    text, tex = ((tmp_path / "new" / f"eq16.{s}").read_text("utf-8") for s in ("md", "tex"))
+    kept = 1 - Fraction(1, 16)
+    assert [value(row["u_{q+1}"]) for row in table(text, "g_q")] == [-1, -kept]
+    assert (sides(text)["left side"], sides(text)["right side"]) == (1 - kept, 0)
+    assert "(1 − λ·η_l)¹·gradient_along[step 1]" in text
+    assert "(eq16.png)" in text
+    assert "{eq16.png}" in tex
+    assert (tmp_path / "new" / "eq16.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_old_sequence_is_listed_with_its_mask(tmp_path):
+    fedbound.replay(OLD / "eq28.toml", worked=tmp_path / "eq28")
+    text = (tmp_path / "eq28.md").read_text("utf-8")
+    assert [row["Δ"] for row in table(text, "M")] == ["(−1/16, 0)", "(1/16, 0)"]
+    assert value(table(text, "bracket")[0]["bracket"]) == 16 + Fraction(1, 256) + Fraction(1, 32)
+
+
+@pytest.mark.parametrize("clients", [3, 200])
+def test_outcomes_add_up_to_the_expectation(write, clients):
+    text = write("eq24", QUADRATIC | {"shape": "huber", "copies": [clients]})
+    rows, rate = table(text, "probability"), Fraction(1, clients)
+    exact = (2 - rate) / 4  # E k²/4, for a binomial k of mean 1
+    assert sides(text, "expectation")["left side"] == exact
+    assert sum(value(r["probability"]) * value(r["left side"]) for r in rows) == pytest.approx(
+        exact
+    )
+    assert ("abridged" in text) == (clients == 200)
+    if clients == 3:
+        assert sorted(value(row["probability"]) * 27 for row in rows) == [1, 6, 8, 12]
+
+
+def test_a_path_has_its_draws_and_its_probability(write):
+    @claim("short", per="client", assumes=[theory.SMOOTH, theory.DRIFT_STEP])
+    def short(m, s):
+        return at_most(m.update_norm, s.tau)
+
+    noise = {"gradient_noise": [1, 0, 0], "noise_values": [0, 4], "noise_chances": [0.75, 0.25]}
+    text = write(short, QUADRATIC | noise, local_steps=2, local_lr=0.125)
+    assert [(row["ξ"], row["g_q"]) for row in table(text, "ξ")] == [
+        ("3", "(4, 0, 0)"),
+        ("3", "(7/2, 0, 0)"),
+    ]
+    assert "have probability 1/16." in text
+    assert "η_l = 1/8 = 0.125, and the limit is 1/8 = 0.125, from Q = 2, L = 1" in text
+    assert sides(text)["left − right"] == Fraction(15, 16) - Fraction(1, 4)
+
+
+def test_the_text_has_the_direction_that_the_claim_reads(write):
+    text = write("eq16", blur=0.5, blur_gate="always", local_steps=2)
+    first = value(re.search(r"vector r is \((.*?),", text)[1])
+    assert value(table(text, "`model_along`")[0]["`model_along`"]) == pytest.approx(first)
+
+
+def test_a_hull_that_keeps_the_claim(write):
+    @claim("last", per="run", assumes=[theory.CONVEX], given={"L": 1, "momentum": 0.5})
+    def last(m, s):
+        return at_most(m.next_gap[:, -1:], s.L * m.distance[:, :1] ** 2)
+
+    parabolas = [[[0, 0, 0, 0], [1, 0, 0, 0.25]]]  # with a slope of 1/4 from 1/4 to 5/4
+    hull = {"shape": "hull", "parabolas": parabolas, "curvature": [0, 1], "start": [1, 0, 0]}
+    text = write(last, hull, rounds=2, server_momentum=0.5)
+    end = 1 - Fraction(1, 8) - Fraction(3, 16)
+    assert table(text, "best θ")[0]["best θ"] == "θ_1 = 1/4, θ_2 = 3/4"
+    assert sides(text)["left side"] == end / 4 - Fraction(1, 32)
+    assert "left side = next_gap[round 2]" in text
+    assert "does not refute" in text
+
+
+def test_a_sample_says_so(write):
+    @claim("quiet", expectation=True)
+    def quiet(m, s):
+        return at_most(m.noise_norm**2, s.S**2)
+
+    text = write(quiet, noise_multiplier=1)
+    mean, margin = map(
+        float, re.search(r"interval of left − right is (\S+) ± (\S+)\.", text).groups()
+    )
+    assert abs(mean - 2) < margin
+    assert "draws of the normal noise" in text
+
+
+class Halved(ClientRule):
+    def init(self, x):
+        return {"last": 0 * x}
+
+    def message(self, u, own, now):
+        own.last = u / 2
+        return own.last
+
+
+@quantity(per="client")
+def reach(v):
+    """<b>the *largest* entry</b>"""
+    return v.update.abs().max()
+
+
+def test_users_text_stays_text(write, tmp_path):
+    odd = theory.Assumption(r"1. 100% of $x$ \input{a} x_1_2", lambda s: s.Q < 5)
+
+    @claim("a_b #`|漢", per="client", algorithm=Algorithm(client=Halved()), assumes=[odd])
+    def own(m, s):
+        r"""# é ≤ [a](b) _c_ <script> \end{document} x^2^3 √y_ ~"""
+        return at_most(np.asarray(m.reach), {"p|q & r^": 0.125, "%": 0.125})
+
+    text = write(own, algorithm=own.algorithm.options.algorithm)
+    assert r"\# é ≤ [a\](b) \_c_ \<script> \\end{document} x^2^3 √y_ \~" in text
+    assert r"- 1\. 100% of \$x\$ \\input{a} x_1_2: it holds with Q = 1." in text
+    assert r"\<b>the \*largest\* entry\</b>" in text
+    assert "`` a_b #`|漢 ``" in text
+    assert sides(text)[r"`p\|q & r^`"] == Fraction(1, 8)
+    assert table(text, "`client_last`")[0]["`client_last`"] == "(−1/4, 0, 0)"
+    assert "```python\ndef own(m, s):" in text  # as np.asarray hides the formula
+    tex = (tmp_path / "a.b.tex").read_text("ascii")
+    assert (tex.count(r"\end{document}"), tex.count(r"\input")) == (1, 0)
+    assert not re.search(r"(?<!\\)[%$#]", tex)
+    if shutil.which("pdflatex"):
+        command = ["pdflatex", "-halt-on-error", "-interaction=batchmode", "a.b.tex"]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+
+
+def test_there_is_none_without_two_sides(write, tmp_path):
+    with pytest.raises(fedbound.InputError, match="not decided by comparing"):
+        write("theorem1")
+    with pytest.raises(fedbound.InputError, match="needs gradients bounded by G"):
+        write("eq24")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_verify_names_them_and_survives_one_that_fails(tmp_path, monkeypatch):
+    (eq24,) = select(None, ["eq24"])
+    claims = [eq24, replace(eq24, id="broken", compare=lambda m, s: 1 / 0)]
+    instance = (OLD / "eq24.toml").read_text("utf-8")
+    found = [Result.of(one, "refuted", instance=instance) for one in claims]
+    monkeypatch.setattr("fedbound._jobs.search", lambda *_: Verdicts(kind="search", claims=found))
+    with pytest.warns(UserWarning, match=r"broken\.md was not written"):
+        assert fedbound.verify(tmp_path, claims=claims).ok
+    assert {path.name for path in (tmp_path / "worked").iterdir()} == {
+        f"eq24.{suffix}" for suffix in ("md", "tex", "png")
+    }
+    assert re.findall(r"worked/\w+\.md", (tmp_path / "report.html").read_text("utf-8")) == [
+        "worked/eq24.md"
+    ]

@@ -1,0 +1,112 @@
+"""The search's instances: what they promise, and that a batch computes what each alone does."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import fedbound
+from fedbound import InputError, at_most, claim, theory
+from fedbound.checks.search.examiner import Examiner
+from fedbound.checks.search.experiment import Experiment
+from fedbound.checks.search.instances import genes
+from fedbound.checks.search.instances.batch import Batch
+from fedbound.checks.search.instances.plans import Plans
+from fedbound.checks.search.scout import Scout
+from fedbound.sim.config.file import parse_config
+
+from builders import CLAIMS, separable
+
+
+def plans(declared, count, work=10**4):
+    rng, space = np.random.default_rng(0), Plans(declared)
+    drawn = (space.fresh(rng) for _ in range(10**4))
+    small = (plan for plan in drawn if math.prod(plan[size] for size in "NTQd") <= work)
+    return [(next(small), genes.drawn(6, rng)) for _ in range(count)]
+
+
+def mine(**keys):
+    return claim("mine", **keys)(lambda m, s: at_most(m.step_norm, 1))
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        *(CLAIMS[name] for name in ("eq16", "eq23", "eq25", "protocol-gate")),
+        mine(assumes=[theory.STRONGLY_CONVEX, theory.POISSON, theory.NO_BLUR]),
+        mine(given={"L": 3, "mu": 0.1, "eta_l": 0.2, "S": math.inf, "N": 5, "kappa": 0.25}),
+        mine(given={"L": 0.1, "G": 7, "sigma_l": 2, "sigma_g": 0.5, "P": 9, "lam": 2}),
+    ],
+)
+def test_instances_meet_the_assumptions_by_construction_and_as_stored(declared):
+    for plan, drawn in plans(declared, 25):
+        batch = Batch(declared, plan, drawn)
+        assert batch.unmet == [None] * len(drawn)
+        stored = parse_config(batch.config(0, 0).model_dump(exclude_none=True))
+        assert declared.unmet(Experiment(stored).setting) is None
+
+
+@pytest.mark.parametrize("name", ["eq18", "theorem2-variance", "eq22", "protocol-length"])
+def test_a_batch_gives_each_instance_the_sides_that_it_has_alone(name):
+    scout, compared = Scout(Examiner(CLAIMS[name])), 0
+    for plan, drawn in plans(CLAIMS[name], 25, work=100):
+        scored = scout.score(plan, drawn, 5)
+        if (
+            scored
+            and scout.route(plan).exact
+            and (together := scored.reading(-1 % len(scored.places)))
+        ):
+            config = scored.batch.config(len(scored.places) - 1, 5)
+            alone = Examiner(CLAIMS[name]).look(Experiment(config))[0]
+            assert together.score == pytest.approx(alone.score, abs=1e-5)
+            if -1 < alone.score < -1e-3:
+                assert scored.gaps.slack[-1] == pytest.approx(alone.score, abs=1e-4)
+                compared += 1
+    assert compared >= 3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_batch_scores_the_same_on_a_gpu(monkeypatch):
+    declared = CLAIMS["eq18"]
+    for plan, drawn in plans(declared, 10, work=100):
+        found = []
+        for least in math.inf, 0:
+            monkeypatch.setattr("fedbound.checks.search.scout._GPU_COST", least)
+            scored = Scout(Examiner(declared)).score(plan, drawn, 5)
+            found.append(scored.gaps.slack)
+        assert scored.observed.run.problem.start.is_cuda
+        assert np.isclose(*found, atol=1e-6, equal_nan=True).mean() > 0.6  # the rest is rounding
+
+
+def test_a_given_constant_names_a_class_and_is_what_the_claim_sees(tmp_path):
+    fedbound.run(separable([[2], [1]], shape="quadratic", local_lr=0.1, clip_norm=1e30), tmp_path)
+
+    def checked(**given):
+        declared = claim("mine", given=given)(lambda m, s: at_most(s.mu + (s.S > 1e99), s.L))
+        (result,) = fedbound.check(tmp_path, claims=[declared]).claims
+        return result.verdict, result.lhs, result.rhs
+
+    assert checked() == ("holds", 1, 2)
+    assert checked(L=5, mu=0.5, S=math.inf) == ("holds", 1.5, 5)
+    assert {checked(L=1.9)[0], checked(mu=1.1)[0], checked(Q=2)[0]} == {"out-of-scope"}
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"eta": 1}, "It takes N, P"),
+        ({"T": 2.5}, "a whole number"),
+        ({"L": "1"}, "a number"),
+        ({"L": math.nan}, "a number"),
+        ({"N": 2, "P": 3}, "beyond N"),
+        ({"L": 1, "mu": 2}, "beyond L"),
+        ({"sampling": "uniform"}, "fixed or poisson"),
+        ({"S": math.inf, "sigma": 1}, "finite S"),
+        ([("T", 1)], "a dict"),
+    ],
+)
+def test_a_bad_given_is_refused(given, words):
+    with pytest.raises(InputError, match=words):
+        mine(given=given)
