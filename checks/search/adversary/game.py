@@ -46,7 +46,7 @@ class Game:
         self.examiner, self.config, self.s = examiner, config, s
         self._copies, self._length = copies, length
         self._shares = np.divide(copies, sum(copies))
-        self._sizes = config.objective.tensor_sizes or [s.d]
+        self._sizes = (config.objective.size[1] == s.d and config.objective.tensor_sizes) or [s.d]
         self._method, self._order = method_of(config.protocol), list[int]()
         self.queries, self.by_ratio = 0, True
 

@@ -56,6 +56,7 @@ _SWITCHES = {
     "lam": "blur",
     "kappa": "sparsity",
     "P": "everyone",
+    "T": "T",
     "eta_g": "server",
 }
 
@@ -113,6 +114,8 @@ class Plans:
             self.knobs["T"] = [1] * 40 + [*KNOBS["T"]]
         if claim.expectation:  # which says nothing more of an instance with no randomness
             self.knobs["everyone"] = [True, True, False, False, False]
+        if claim.algorithm.name:  # its state takes some rounds to build up
+            self.emphasise(["T"])
         narrowings = [ALLOWED.get(condition, {}) for condition in claim.assumes]
         self._narrowed: set[str] = set()
         for allowed in *narrowings, *implied(self.given):
