@@ -10,6 +10,7 @@ from fedbound.analysis.worked.numbers import number, symbol, vector, with_decima
 from fedbound.checks.judging.given import NO_CLIP
 from fedbound.checks.judging.sides import CONSTANTS
 from fedbound.sim.measure.catalogue import OF_OPTIMUM
+from fedbound.sim.problems.constants import FEW_KINDS
 from fedbound.sim.problems.terms import CURVATURES
 from fedbound.theory.assumptions import StepLimit
 from fedbound.theory.setting import Setting
@@ -133,6 +134,12 @@ def _reasons(f: Functions) -> dict[str, str]:
     )
     if t.shape == "quadratic":
         spread = "the weights are equal, so ∇f_i − ∇f is the same at every x; take the longest"
+    elif t.shape == "huber" and len(t.copies) <= FEW_KINDS:
+        spread = (
+            "in each coordinate, a client's slope less the mean slope is linear between the points "
+            f"{z} ± δ of all the kinds, and constant beyond them; so take its least and its most "
+            "at those points, and the longest gradient that any choice of these ends gives"
+        )
     elif not t.centers.any():
         reach = longest(f"{p} − mean {p}", f"δ·abs({k} − mean {k})")
         spread = f"abs(φ′) ≤ δ, so take {reach}, with means over the N clients"

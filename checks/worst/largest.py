@@ -28,7 +28,7 @@ def with_given(claim: Claim, **more: float) -> Claim:
 def largest(search: Search, work: float) -> tuple[Config, Reading]:
     """Raises OutOfScope if no instance has a positive right side."""
     pinned = {"T", "Q"} <= search.claim.given.keys()  # the scout then has little to look for
-    climb(search, work * (0.15 if pinned else 0.5))
+    climb(search, work * (0.1 if pinned else 0.5))
     if not (ranked := search.ranked()):
         if search.scout.error:
             raise search.scout.error

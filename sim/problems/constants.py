@@ -8,6 +8,7 @@ import numpy as np
 from fedbound.sim.problems.minimum import Minimum
 from fedbound.sim.problems.terms import CURVATURES, Array, Terms
 
+FEW_KINDS = 8
 _EPS = float(np.finfo(np.float64).eps)
 
 
@@ -69,7 +70,7 @@ def _signs(d: int) -> Array:
 
 
 def _heterogeneity(t: Terms) -> Array:
-    """A bound on ‖∇f_i − ∇f‖, comparing each client with one at the mean centre."""
+    """A bound on ‖∇f_i − ∇f‖. In general, it compares each client with one at the mean centre."""
 
     def apart(rows: Array) -> Array:
         """From the mean; exactly 0 if all are the same."""
@@ -79,6 +80,13 @@ def _heterogeneity(t: Terms) -> Array:
     tilts = apart(np.broadcast_to(t.tilts, w.shape))
     if t.shape == "quadratic":
         return np.where(apart(w).any((1, 2)), np.inf, _longest(t, tilts - w * away, 0 * w))
+    if t.shape == "huber" and len(t.copies) <= FEW_KINDS:  # exact: it is linear between the knots
+        knots = np.concatenate([t.centers - t.width, t.centers + t.width], 1)
+        bent = w * (knots.swapaxes(0, 1)[:, :, None] - t.centers).clip(-t.width, t.width)
+        bent -= bent[:, :, :1]
+        low, high = (f(bent - t.mean(bent), 0) for f in (np.min, np.max))
+        rounding = 4 * _EPS * np.abs(knots * np.abs(w).max(1, keepdims=True)).max(1, keepdims=True)
+        return _longest(t, tilts + (low + high) / 2, (high - low) / 2 + rounding * (high > low))
     moved = np.abs(w) * np.minimum(np.abs(away), 2 * t.width)
     gap = np.abs(apart(w)) * t.width + moved + t.mean(moved)
     return _longest(t, tilts, np.minimum(gap, (np.abs(w) + t.mean(np.abs(w))) * t.width))

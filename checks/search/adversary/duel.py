@@ -58,7 +58,8 @@ class _Duel:
 
     def plays(self, work: float) -> Iterator[tuple[Config, Reading]]:
         """From new starts in few dimensions, each then given more while that helps."""
-        rng, values = self._search.rng, list[float]()
+        rng, ends = self._search.rng, list[float]()
+        agreeing = 1 if self._s.S >= NO_CLIP else 3  # clipping makes many local optima
         while self.spent < work:
             best: tuple[Game, Play] | None = None
             for game in self._games():
@@ -66,35 +67,27 @@ class _Duel:
                 start = game.widened(best[0], best[1].variables, rng) if best else start
                 if (play := self._play(game, start, work)) is None:
                     return
-                config = game.realised(play.variables)
-                with suppress(OutOfScope, InputError):
-                    reading = self._search.examiner.look(Experiment(config))[0]
-                    yield config, reading
-                if play.value == -math.inf or (
-                    best and play.value < best[1].value + _AGREEMENT * abs(best[1].value)
-                ):
+                if play.value > -math.inf:
+                    config = game.realised(play.variables)
+                    with suppress(OutOfScope, InputError):
+                        yield config, self._search.examiner.look(Experiment(config))[0]
+                    top = max([play.value, *ends])
+                    if _agree(play.value, top) and sum(_agree(v, top) for v in ends) >= agreeing:
+                        return
+                if best and (play.value < best[1].value or _agree(play.value, best[1].value)):
                     break
                 best = game, play
-            if not self.spent:
+            if best is None or not self._search.by_ratio:
                 return
-            values.append(best[1].value if best else -math.inf)
-            agreeing = sum(math.isclose(v, max(values), rel_tol=_AGREEMENT) for v in values)
-            if best and agreeing >= (
-                1 if not self._search.by_ratio else 2 if self._s.S >= NO_CLIP else 4
-            ):
-                return
+            ends.append(best[1].value)
 
     def _play(self, game: Game, start: np.ndarray, work: float) -> Play | None:
-        size, rows = len(start), len(game.outcomes(start[None])[1][0])
-        each = 1.5 * (2e-3 + self._s.T * 2e-3) + size * 1e-4 + size**2 * (rows + size) * 1.5e-9
-        if (iterations := min(int((work - self.spent) / each), 150)) < 10:
-            return None
         reading = self._island.reading
         ratio = reading and not (reading.signed or reading.equality) and reading.tightness
-        game.by_ratio = bool(ratio)
-        play = game.play(start, ratio or 1, iterations)
-        self.spent += each * (play.iterations + 3)
-        return play if play.iterations else None
+        game.by_ratio, left = bool(ratio), work - self.spent
+        play = game.play(start, ratio or 1, min(left, work / 2)) if left > 0 else None
+        self.spent += game.spent
+        return play
 
     def _games(self) -> Iterator[Game]:
         search, s, config, plan = self._search, self._s, self._island.config, self._island.plan
@@ -118,3 +111,7 @@ class _Duel:
             if mu < s.L and claim.unmet(setting := in_class(s, mu, d, kinds)) is None:
                 return setting
         return None
+
+
+def _agree(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_AGREEMENT)

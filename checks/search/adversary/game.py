@@ -27,13 +27,12 @@ from fedbound.theory.setting import Setting
 _STEP = 1e-7  # of the finite differences
 _FEW_VARIABLES = 64  # whose differences cost less than a second run
 _INVALID = 1e-6
-_PATIENCE = 15  # iterations
+_PATIENCE, _MOST_ITERATIONS = 10, 200
 
 
 class Play(NamedTuple):
     variables: Array
     value: float
-    iterations: int
 
 
 class Game:
@@ -49,6 +48,7 @@ class Game:
         self._sizes = (config.objective.size[1] == s.d and config.objective.tensor_sizes) or [s.d]
         self._method, self._order = method_of(config.protocol), list[int]()
         self.queries, self.by_ratio = 0, True
+        self.spent = 0.0  # modelled seconds
 
     def taught(self, rng: Generator) -> Array:
         """A valid table: that of random functions with x* = 0, gently or sharply curved."""
@@ -127,17 +127,18 @@ class Game:
     def outcomes(self, variables: Array) -> tuple[Array, Array]:
         """The scores [B], and the constraints [B, ·], none of which may be negative."""
         s, (table, scores) = self.s, self._run(*self._unpacked(variables))
+        self.spent += 1e-3 + s.T * (1.2e-3 + s.Q * 1e-4) + len(variables) * 8e-5
         slack = table.slack(s.mu, s.L)[:, :, ~np.eye(self.queries, dtype=bool)]
         if s.mu < 0:  # no gradient step may go below f*, so that x* is a global minimum
             floor = table.values - (table.gradients**2).sum(-1) / (2 * s.L)
             slack = np.concatenate([slack, floor[:, :, 1:] - 1e-7 * table.values[:, :, 1:]], 2)
         return scores, slack.reshape(len(slack), -1) / (s.L * self._length**2)
 
-    def play(self, variables: Array, typical: float, iterations: int) -> Play:
-        """`typical` is about the size of the best score."""
+    def play(self, variables: Array, typical: float, work: float) -> Play | None:
+        """`typical` is about the size of the best score. None if the claim has no case here."""
         scores = self.outcomes(np.stack([variables, self._stretched(variables, 2)]))[0]
         if not np.isfinite(scores[0]):
-            return Play(variables, -math.inf, 0)
+            return None
         scale_free = math.isclose(*scores, rel_tol=1e-9)
         sized = np.arange(len(variables)) < self.s.d * (1 + len(self._copies) * self.queries)
         size, seen = variables[sized] @ variables[sized], [(-math.inf, variables)]
@@ -159,11 +160,14 @@ class Game:
         def watch(z: Array) -> None:
             """SLSQP passes through invalid tables, and can end on one."""
             score = -value(z)[0] if value(z)[1:].min() > -_INVALID * size else -math.inf
+            self.spent += len(z) ** 2 * (len(value(z)) + len(z)) * 1.5e-9
             seen.append(max(seen[-1], (score, z.copy()), key=lambda pair: pair[0]))
             if (
                 len(seen) > _PATIENCE
                 and seen[-1][0] - seen[-_PATIENCE][0] < 1e-5 < abs(score) < math.inf
             ):
+                raise StopIteration
+            if self.spent > work:
                 raise StopIteration
 
         # Without a scale the table could shrink into the tolerance; with one, run away.
@@ -183,10 +187,10 @@ class Game:
                     {"type": "eq" if scale_free else "ineq", **extent},
                 ],
                 callback=watch,
-                options={"maxiter": iterations, "ftol": 1e-8},
+                options={"maxiter": _MOST_ITERATIONS, "ftol": 1e-8},
             )
             watch(found.x)
-        return Play(seen[-1][1], seen[-1][0] * typical, len(seen))
+        return Play(seen[-1][1], seen[-1][0] * typical)
 
     def _stretched(self, variables: Array, factor: float) -> Array:
         start, table = self._unpacked(variables[None])

@@ -78,6 +78,11 @@ def test_constants_bound_a_coupled_tilted_objective_with_skewed_noise(seed, shap
     assert k.sigma_g is None or spread <= k.sigma_g + 1e-9
 
 
+def test_the_spread_of_a_few_huber_clients_is_exact():
+    problem = prepared(separable([[1], [1]], centers=[[0], [0.5]])).problem
+    assert problem.constants().sigma_g == pytest.approx(0.25)
+
+
 @pytest.mark.parametrize("mu", [-2, -0.5, 0, 0.5])
 @pytest.mark.parametrize("kinds", [1, 2])
 def test_any_hull_is_in_its_class(mu, kinds):
