@@ -19,7 +19,7 @@ from fedbound.sim.errors import InputError
 from fedbound.theory.setting import Setting
 
 _MOST_QUERIES = 80  # of all clients together
-_DIMENSIONS = 3, 5, 8
+_DIMENSIONS = 2, 3, 5, 8
 _AGREEMENT = 2e-4  # of two plays, which are then taken to have found the worst case
 
 
@@ -55,11 +55,11 @@ class _Duel:
         assert island.config is not None
         self._search, self._island, self.spent = search, island, 0.0
         self._s = seen(search.claim.given, Experiment(island.config).setting)
+        self._rivals = 1 if self._s.S >= NO_CLIP else 3  # clipping makes many local optima
 
     def plays(self, work: float) -> Iterator[tuple[Config, Reading]]:
         """From new starts in few dimensions, each then given more while that helps."""
         rng, ends = self._search.rng, list[float]()
-        agreeing = 1 if self._s.S >= NO_CLIP else 3  # clipping makes many local optima
         while self.spent < work:
             best: tuple[Game, Play] | None = None
             for game in self._games():
@@ -67,13 +67,23 @@ class _Duel:
                 start = game.widened(best[0], best[1].variables, rng) if best else start
                 if (play := self._play(game, start, work)) is None:
                     return
-                if play.value > -math.inf:
+                with suppress(OutOfScope, ValueError):  # a table that has run away is no problem
                     config = game.realised(play.variables)
-                    with suppress(OutOfScope, InputError):
-                        yield config, self._search.examiner.look(Experiment(config))[0]
+                    yield config, self._search.examiner.look(Experiment(config))[0]
+                if play.value > -math.inf:
                     top = max([play.value, *ends])
-                    if _agree(play.value, top) and sum(_agree(v, top) for v in ends) >= agreeing:
+                    if (
+                        _agree(play.value, top)
+                        and sum(_agree(v, top) for v in ends) >= self._rivals
+                    ):
                         return
+                if (
+                    best
+                    and self._rivals == 1
+                    and play.value > -math.inf
+                    and _agree(play.value, best[1].value)
+                ):
+                    return  # another dimension did not help, so this is likely the worst of all
                 if best and (play.value < best[1].value or _agree(play.value, best[1].value)):
                     break
                 best = game, play
@@ -85,7 +95,7 @@ class _Duel:
         reading = self._island.reading
         ratio = reading and not (reading.signed or reading.equality) and reading.tightness
         game.by_ratio, left = bool(ratio), work - self.spent
-        play = game.play(start, ratio or 1, min(left, work / 2)) if left > 0 else None
+        play = game.play(start, ratio or 1, min(left, work / self._rivals)) if left > 0 else None
         self.spent += game.spent
         return play
 
@@ -97,7 +107,7 @@ class _Duel:
         )
         length = 1.0 if s.S >= NO_CLIP else s.S * 2 ** search.rng.uniform(-1, 4)
         fixed = "d" in plan["pins"] or config.protocol.sparsity
-        for d in [s.d] if fixed else _DIMENSIONS if search.by_ratio else (2, 3):
+        for d in [s.d] if fixed else _DIMENSIONS[search.by_ratio and s.N > 1 :]:
             for kinds in shares, [s.N]:
                 if (setting := self._widest_class(d, len(kinds))) is not None and d <= 8:
                     yield Game(search.examiner, config, setting, kinds, length)

@@ -161,7 +161,7 @@ class Game:
             """SLSQP passes through invalid tables, and can end on one."""
             score = -value(z)[0] if value(z)[1:].min() > -_INVALID * size else -math.inf
             self.spent += len(z) ** 2 * (len(value(z)) + len(z)) * 1.5e-9
-            seen.append(max(seen[-1], (score, z.copy()), key=lambda pair: pair[0]))
+            seen.append(max((score, z.copy()), seen[-1], key=lambda pair: pair[0]))
             if (
                 len(seen) > _PATIENCE
                 and seen[-1][0] - seen[-_PATIENCE][0] < 1e-5 < abs(score) < math.inf
