@@ -90,14 +90,16 @@ class _Sizes:
 
     @cached_property
     def journey(self) -> Array:
-        """For a distance to x*, whose gradient is 0 only up to rounding."""
-        return self.position + self.values["distance"] + self.s.eta_g * self.tau * self.gradient
+        """For a distance to x*, which was solved for from the start, and only up to rounding."""
+        reach = self.position + self.values["distance"]
+        return reach + reach[:, :1] + self.s.eta_g * self.tau * self.gradient
 
     @cached_property
     def gap(self) -> Array:
         """The terms of f at x* are within this of those at x."""
         moved = self.values["distance"]
-        return self.loss + moved * (self.gradient + self.curvature * moved)
+        missed = self.error * self.curvature * self.journey**2
+        return self.loss + moved * (self.gradient + self.curvature * moved) + missed
 
 
 @cache

@@ -20,6 +20,7 @@ class Minimum(NamedTuple):
 @np.errstate(all="ignore")
 def minimum_of(t: Terms) -> Minimum:
     y = {"quadratic": _vertex, "cosine": _trough, "huber": _among_knots}[t.shape](t)
+    y = y * (np.abs(y) > 1e-28 * (np.abs(t.centers).max(1, keepdims=True) + t.width))  # a residue
     y = np.where(np.isfinite(y).all(2, keepdims=True), y, np.nan)
     parts = t.losses(y)
     value, scale = (t.mean(terms).sum((0, 2, 3)) for terms in (parts, np.abs(parts)))
@@ -48,7 +49,9 @@ def _vertex(t: Terms) -> Array:
     clear = curvature > 1e-6 * t.mean(np.abs(t.weights))
     pull = t.mean(t.slopes(first))
     flat = (curvature == 0) & (pull == 0)
-    return np.where(clear, first - pull / curvature, np.where(flat, first, np.nan))
+    y = first - pull / curvature
+    y = y - t.mean(t.slopes(y)) / curvature  # without the rounding of a far centre
+    return np.where(clear, y, np.where(flat, first, np.nan))
 
 
 def _trough(t: Terms) -> Array:

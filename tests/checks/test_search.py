@@ -145,6 +145,15 @@ def test_steps_that_cancel_to_rounding_refute_nothing():
         assert judge_instance(shorter, parse_config(tables)).verdict == "holds"
 
 
+def test_the_rounding_of_the_minimiser_refutes_nothing():
+    """The first step lands on x* = 0, and the second stays there."""
+    keys = {"centers": [[-7.174811140157214]], "start": [22.134732231542717], "clip_norm": 1e30}
+    tables = separable([[0]], shape="quadratic", rounds=2, local_lr=6.836824266858429, **keys)
+    tables["objective"]["ridge"] = 0.14626674037060008
+    lands = claim("mine")(lambda m, s: at_most(m.next_distance, abs(1 - s.c * s.mu) * m.distance))
+    assert judge_instance(lands, parse_config(tables)).verdict == "holds"
+
+
 def test_rounding_does_not_excuse_a_count():
     assert searched(lambda m, s: at_most(m.cohort_sum(m.alpha == 1), 0)).verdict == "refuted"
 

@@ -105,10 +105,14 @@ def _unit(plan: Plan, genes: Genes, mild: bool) -> Terms:
         noise_values=values,
         noise_chances=chances,
     )
-    if axes is None:
-        return terms
-    smoothness = smoothness_of(terms)[:, None, None]
-    return replace(terms, weights=terms.weights / smoothness, ridge=ridge / smoothness)
+    if axes is not None:
+        smoothness = smoothness_of(terms)[:, None, None]
+        terms = replace(terms, weights=terms.weights / smoothness, ridge=ridge / smoothness)
+    if plan["stationary"]:
+        pull = genes[:, PLACES["pull"], None, None]
+        excess = terms.mean(terms.slopes(start[:, None])) * (1 - 2**pull * (pull > -8))
+        terms = replace(terms, tilts=tilts - excess + 0 * weights)
+    return terms
 
 
 def _axes(genes: Genes, d: int, rigid: bool) -> Array | None:

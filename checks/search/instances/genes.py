@@ -34,6 +34,7 @@ _GENES = {
     "shift": _Gene((AXES,), -14, 14, 0, 0, 0.5),  # of everything, from the origin
     "direction": _Gene((AXES,), -2, 2, 2, 0, 2),  # of the gradient noise
     "ridge": _Gene((), -14, 0, -1, -3, 2.5),
+    "pull": _Gene((), -8, 0, -8, -9, 4),  # the share of ∇f that such a start keeps; −8 for none
     "reach": _Gene((), 0, 1, 0, 0.5, 1),  # offsets go as this power of the number of steps
     "noise": _Gene((), -12, 14, 0, 0, 2.5),
     "odds": _Gene((), -16, -1, -1, -3, 2.5),  # of the gradient noise's large value
@@ -80,6 +81,7 @@ def live(plan: Plan) -> NDArray[np.int64]:
     }
     singles = {
         "ridge": plan["ridge"] and not {"mu", "L"} <= pins.keys(),
+        "pull": plan["stationary"],
         "reach": plan["T"] * plan["Q"] > 1,
         "noise": random,
         "odds": random and plan["skewed"],

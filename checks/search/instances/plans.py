@@ -37,6 +37,7 @@ KNOBS: dict[str, Sequence[Any]] = {
     "clipped": [False, True, True, True],
     "coupled": [False, False, True],
     "tilted": ["", "", "", "", "gently", "steeply", "steeply", "lopsided", "lopsided"],
+    "stationary": [False, False, True],  # the start is, or nearly, so that other terms show
     "ridge": [False] * 7 + [True],
     "skewed": [False, True, True],  # the gradient noise
     "rare": [0, 0, 0, 0.46, 0.25, 0.1, 1e-9, 1e-9],  # the share of all kinds but the last; 0: equal
@@ -201,6 +202,7 @@ class Plans:
             k["tilted"] = k["tilted"] or "gently"
         if self._one_curvature and k["shape"] == "quadratic":
             k["alike"] = k["alike"] or "weights"
+        k["stationary"] &= bool(k["kinds"] > 1 or k["noise"] or k["gradient_noise"])
         k["clipped"] = k["clipped"] or k["noise"]
         return k | {"pins": pins, "bounded": self._bounded}
 
