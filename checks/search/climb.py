@@ -21,6 +21,9 @@ from fedbound.checks.search.search import Broken, Search
 
 _HEAT, _FIRST = 24, 60  # plans, and the instances that each is first tried on
 _STAGES = (7, 2), (3, 4)  # (islands, generations for each)
+# Where the sides differ in sign, nothing shows which plan is near: breed many, with much in play.
+_BLIND_STAGES = (14, 2), (5, 2)
+_ENTANGLING = "coupled", "sparsity", "d", "Q", "kinds"
 _SECOND_LOOKS = 3
 _NEARLY_TIGHT = -2e-3
 
@@ -40,6 +43,8 @@ def climb(search: Search, work: float) -> None:
     with contextlib.suppress(Broken):
         _heat(search, [_entrant(search, plan, "slack") for plan in _explored(search)])
         sizes.reach_out(search)
+        if blind := not search.by_ratio and all(i.score < 1e-9 - 1 for i in search.islands):
+            search.plans.favour(_ENTANGLING)
         for heat in itertools.count():
             # One that is nearly tight is mostly at a limit, such as no step at all.
             waiting = [i for i in search.ranked() if i not in stretched and i.score > -1]
@@ -51,8 +56,10 @@ def climb(search: Search, work: float) -> None:
             if search.used >= 1 or (search.scout.error and not search.islands):
                 break
             tight = any(island.score > _NEARLY_TIGHT for island in search.islands)
-            aim: Aim = "gap" if tight and heat % 2 and not search.scout.equality else "slack"
-            _heat(search, [_newcomer(search, aim) for _ in range(_HEAT)])
+            aim: Aim = (
+                "gap" if blind or (tight and heat % 2 and not search.scout.equality) else "slack"
+            )
+            _heat(search, [_newcomer(search, aim) for _ in range(_HEAT)], blind)
         _look_again(search)
         few = [i for i in search.ranked() if i.plan["P"] < i.plan["N"] <= 8]
         few.sort(key=lambda island: island.plan["kinds"] < island.plan["N"])
@@ -117,7 +124,7 @@ def _entrant(search: Search, plan: Plan, aim: Aim, parent: Island | None = None)
     return island if len(island.genes) else None
 
 
-def _heat(search: Search, entrants: list[Island | None]) -> None:
+def _heat(search: Search, entrants: list[Island | None], blind: bool = False) -> None:
     def promise(island: Island) -> float:
         """Very near to tight, only progress counts."""
         merit = island.merit if search.by_ratio else min(island.merit, 1.5)
@@ -125,12 +132,12 @@ def _heat(search: Search, entrants: list[Island | None]) -> None:
         return merit + min(island.gain(3), 0.5) - price + search.rng.normal(0, 0.1)
 
     going = [island for island in entrants if island]
-    for count, generations in _STAGES:
+    for count, generations in _BLIND_STAGES if blind else _STAGES:
         going = sorted((i for i in going if not i.arrived), key=promise)[-count:]
         for island in reversed(going):
             search.breed(island, generations * (search.used < 1))
     for island in sorted(going, key=promise)[-2:]:
-        for turn in range(6):
+        for turn in range(1 if blind else 6):
             if not island.arrived and island.gain(4) > 0.03 and search.used < 1:
                 search.breed(island, 3, local=turn % 2 == 1)
 

@@ -17,7 +17,7 @@ Plan = Mapping[str, Any]  # a value for each knob, and `pins`: real settings tha
 
 KINDS = 4  # of client
 LARGEST = {"N": 4096, "P": 4096, "T": 512, "Q": 512, "d": 512}
-_MOST_CYCLIC = 16
+_MOST_CYCLIC, _MOST_COUPLED = 16, 4  # coordinates
 _FEW = [1] * 10 + [2] * 8 + [3] * 4 + [4] * 3
 
 # Each knob's values, the plainest first and each as often as it should be drawn. A counterexample
@@ -128,7 +128,11 @@ class Plans:
 
     def emphasise(self, settings: Iterable[str]) -> None:
         """A bound that mentions a setting is most likely wrong where that is switched on."""
-        for knob in sorted({_SWITCHES[name] for name in settings if name in _SWITCHES}):
+        self.favour(sorted({_SWITCHES[name] for name in settings if name in _SWITCHES}))
+
+    def favour(self, knobs: Iterable[str]) -> None:
+        """Triple the odds of each knob's being off its plainest."""
+        for knob in knobs:
             plainest, *_ = values = self.knobs[knob]
             self.knobs[knob] = [*values, *[v for v in values if v != plainest] * 2]
 
@@ -140,7 +144,11 @@ class Plans:
         return self.knobs[name][int(rng.integers(len(self.knobs[name])))]
 
     def fresh(self, rng: Generator) -> Plan:
-        return self.settled({name: self.drawn(name, rng) for name in self.knobs})
+        plan = {name: self.drawn(name, rng) for name in self.knobs}
+        idle = plan["sparsity"] if plan["d"] == 1 else plan["d"] > _MOST_COUPLED and plan["coupled"]
+        if idle and "d" in self.free and rng.random() < 0.7:  # the switch would have no effect
+            plan["d"] = int(rng.integers(2, _MOST_COUPLED + 1))
+        return self.settled(plan)
 
     def near(self, plan: Plan, rng: Generator) -> Plan:
         """A knob or two turned. A size moves by a step or a factor, so any can be reached."""
