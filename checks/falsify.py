@@ -2,21 +2,24 @@
 
 import math
 import zlib
+from contextlib import suppress
 
 from fedbound.checks.counterexample import counterexample_text
 from fedbound.checks.judging.claim import Claim, Verdict
 from fedbound.checks.judging.judge import Reading
 from fedbound.checks.judging.results import Result
-from fedbound.checks.judging.sides import ClaimError
+from fedbound.checks.judging.sides import ClaimError, OutOfScope
 from fedbound.checks.judging.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
 from fedbound.checks.search.adversary.duel import duels
+from fedbound.checks.search.classics import STUCK, broken_classic
 from fedbound.checks.search.climb import Budget, climb
 from fedbound.checks.search.coverage import REGIMES
 from fedbound.checks.search.examiner import MOST_CONFIRMATIONS
 from fedbound.checks.search.search import Search
 from fedbound.checks.search.shrink import rounded, shrink
+from fedbound.checks.worst.at_rest import at_rest
 from fedbound.checks.worst.rates import first_growth, in_unit_class
 from fedbound.sim.compute.devices import threads
 from fedbound.sim.config.run import Config
@@ -46,7 +49,8 @@ def _conclude(claim: Claim, seed: int, budget: Budget) -> Result:
     search = Search(claim, seed)
     climb(search, budget.work)
     covered, readings = search.coverage.summary(), [i.reading for i in search.ranked() if i.reading]
-    if found := shrink(search) if search.violation else _by_duel(search, budget, readings):
+    found = shrink(search) if search.violation else broken_classic(claim)
+    if found := found or _by_duel(search, budget, readings):
         text = counterexample_text(claim, found[0])
         return Result.of(claim, "refuted", found[1], instance=text, **covered)
     if too_few := _too_few(search):
@@ -108,13 +112,16 @@ def _of_rate(claim: Claim, seed: int, budget: Budget) -> Result:
     climb(search, budget.work / 2)
     if too_few := _too_few(search):
         return too_few
+    covered = search.coverage.summary()
     if (growth := first_growth(search)) is None:
+        with suppress(OutOfScope, ClaimError):
+            if (reading := at_rest(claim, STUCK)).outcome == "broken":
+                text = counterexample_text(claim, STUCK)
+                return Result.of(claim, "refuted", reading, instance=text, **covered)
         reason = "lhs/rhs did not keep growing with any size; that is evidence, not proof"
-        return Result.of(
-            claim, "holds", method="fitted rate", reason=reason, **search.coverage.summary()
-        )
+        return Result.of(claim, "holds", method="fitted rate", reason=reason, **covered)
     text = counterexample_text(claim, growth.configs[-1], growth.along, growth.configs[:-1])
-    return Result.of(claim, "refuted", growth.reading, instance=text, **search.coverage.summary())
+    return Result.of(claim, "refuted", growth.reading, instance=text, **covered)
 
 
 def _representative(reading: Reading, by_slack: bool) -> tuple[float, ...]:

@@ -128,7 +128,10 @@ def _heat(search: Search, entrants: list[Island | None], blind: bool = False) ->
     def promise(island: Island) -> float:
         """Very near to tight, only progress counts."""
         merit = island.merit if search.by_ratio else min(island.merit, 1.5)
-        price = math.log(search.cost(island.plan)) / 4
+        # A noise term that swamps both sides looks tight, and hides a fault in the others.
+        price = (
+            math.log(search.cost(island.plan)) / 4 + (not search.scout.route(island.plan).exact) / 2
+        )
         return merit + min(island.gain(3), 0.5) - price + search.rng.normal(0, 0.1)
 
     going = [island for island in entrants if island]

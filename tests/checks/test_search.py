@@ -11,6 +11,7 @@ import fedbound
 from fedbound import at_most, claim, equal, theory
 from fedbound.checks.counterexample import judge_instance
 from fedbound.checks.falsify import falsify
+from fedbound.checks.search.classics import broken_classic
 from fedbound.checks.search.climb import PROFILES, Budget
 from fedbound.checks.search.coverage import REGIMES
 from fedbound.sim.config.file import parse_config
@@ -98,6 +99,14 @@ def test_the_expected_verdict_does_not_steer_the_search():
     misled = falsify(replace(CLAIMS["eq24"], expected="holds"), 0, SMALL)
     assert honest.verdict == "refuted"
     assert misled == honest.model_copy(update={"expected": "holds"})
+
+
+@pytest.mark.parametrize(
+    "name", ["eq20-step3", "eq22-step4", "eq25", "eq25-tilde", "eq26-tilde", "eq27-tilde"]
+)
+def test_the_narrowest_findings_do_not_hang_on_a_seed(name):
+    assert broken_classic(CLAIMS[name])[1].outcome == "broken"
+    assert broken_classic(CLAIMS["eq22"]) is None
 
 
 def test_a_counterexample_is_shrunk():

@@ -1,0 +1,49 @@
+"""Small instances that have broken printed bounds in narrow regions, which a search can miss.
+
+Every claim that the search leaves standing is tried on those that meet its assumptions.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from fedbound.checks.judging.claim import Claim
+from fedbound.checks.judging.judge import Reading
+from fedbound.checks.judging.sides import ClaimError, OutOfScope
+from fedbound.checks.search.examiner import Examiner
+from fedbound.checks.search.experiment import Experiment
+from fedbound.sim.config.file import parse_config
+from fedbound.sim.config.run import Config
+
+
+def _huber(objective: dict[str, Any], clients: int, **protocol: float) -> Config:
+    """One round of every client, without noise."""
+    plain = {"rounds": 1, "cohort_size": clients, "sampling": "fixed", "noise_multiplier": 0}
+    tables = {"objective": {"shape": "huber", **objective}, "protocol": plain | protocol}
+    return parse_config({"dtype": "float64", **tables})
+
+
+def _overshoot(clients: int, step: float, server_lr: float) -> Config:
+    """Identical clients average nothing out, and a large server step jumps past their minimum."""
+    objective = {"weights": [[1]], "copies": [clients]}
+    return _huber(objective, clients, local_lr=step, clip_norm=step, server_lr=server_lr)
+
+
+_OPPOSED = {"weights": [[2], [-3]], "copies": [2, 1], "start": [10]}
+_CLASSICS = [
+    _overshoot(8, 1 / 16, 96),
+    _overshoot(17, 1 / 64, 544),
+    # BLUR's gate opens for the client that opposes the others; and partway through a round.
+    _huber(_OPPOSED, 3, local_steps=2, local_lr=1 / 48, blur=24, clip_norm=5 / 96),
+    _huber({"weights": [[1]]}, 1, local_steps=3, local_lr=1 / 24, blur=12, clip_norm=1 / 48),
+]
+# Two clipped updates cancel, so the model stays where ‖∇f‖ is 1.
+_APART = {"weights": [[3], [1]], "centers": [[0], [20]], "start": [10]}
+STUCK = _huber(_APART, 2, local_lr=1 / 32, clip_norm=1 / 32)
+
+
+def broken_classic(claim: Claim) -> tuple[Config, Reading] | None:
+    for config in _CLASSICS:
+        with suppress(OutOfScope, ClaimError):
+            if (reading := Examiner(claim).look(Experiment(config))[0]).outcome == "broken":
+                return config, reading
+    return None
