@@ -84,6 +84,7 @@ def assert_runs_or_is_refused(folder, text):
         assert "run.toml" in result.stderr
 
 
+@pytest.mark.slow
 @settings(max_examples=CASES * 4 // 10)
 @given(st.sampled_from(BASES).flatmap(changed_tables))
 def test_changed_keys(tables):

@@ -40,6 +40,7 @@ class Page(HTMLParser):
         return [to for to in self.links if not to.startswith("data:") and to[1:] not in self.ids]
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_with_the_findings_first(digits_run, tmp_path):
     page = Page(fedbound.report(digits_run, out=tmp_path / "new" / "page.html"))
     assert page.outside_links() == []

@@ -39,6 +39,7 @@ def test_a_tight_bound_is_reached_in_every_regime():
 @pytest.mark.parametrize(
     "declared", [hard_claims.printed_step, hard_claims.skewed_noise], ids=lambda c: c.id
 )
+@pytest.mark.slow
 def test_a_violation_far_from_ordinary_settings_is_found_and_replays(declared):
     found = fedbound.assert_claim(declared)
     again = judge_instance(declared, parse_config(tomllib.loads(found.instance)))
@@ -54,6 +55,7 @@ def test_a_violation_far_from_ordinary_settings_is_found_and_replays(declared):
         lambda s: 0.9 < s.eta_l * s.L < 0.95 and s.mu > 0 and s.kappa < 1,
     ],
 )
+@pytest.mark.slow
 def test_the_region_of_a_black_box_assumption_is_found(test):
     def inside(m, s):
         assert {type(value) for value in vars(s).values()} <= {int, float, str}
@@ -232,6 +234,7 @@ def test_assert_claim_fails_with_the_counterexample():
         fedbound.assert_claim(false)
 
 
+@pytest.mark.slow
 def test_the_example_has_one_true_bound_and_one_false(tmp_path):
     verdicts = fedbound.verify(tmp_path, claims=ROOT / "examples" / "my_claim.py", workers=1)
     assert [result.verdict for result in verdicts.claims] == ["holds", "refuted"]

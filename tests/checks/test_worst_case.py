@@ -21,6 +21,7 @@ def descent(bound, *assumes, **keys):
     return declare(bound)
 
 
+@pytest.mark.slow
 def test_the_adversary_reaches_a_value_that_no_separable_function_does(tmp_path, monkeypatch):
     monkeypatch.setitem(PROFILES, "quick", Budget(1.5))
     found = fedbound.worst_case(claim_of(NEEDS_A_HULL), out=tmp_path)
@@ -31,6 +32,7 @@ def test_the_adversary_reaches_a_value_that_no_separable_function_does(tmp_path,
         assert fedbound.replay(tmp_path / "instance.toml", claims=[tight]).verdict == verdict
 
 
+@pytest.mark.slow
 def test_the_growth_of_gradient_descents_worst_case_is_drori_and_teboulles(tmp_path, monkeypatch):
     def last(m, s):
         return at_most(m.next_gap[:, -1:], m.distance[:, :1] ** 2)

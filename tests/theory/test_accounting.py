@@ -99,6 +99,7 @@ def test_a_run_of_50_rounds_and_50_more_has_spent_all_100():
     assert epsilons[[49, 99]] == pytest.approx([5.1483, 7.0466], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_each_round_is_just_above_a_finer_accountant():
     epsilons = spend(0.04, 1, 1500).epsilons
     assert (np.diff(epsilons) >= 0).all()

@@ -96,6 +96,7 @@ def test_the_engines_agree_on_objectives(tables):
     assert_same_runs(records(tables), records(tables | {"engine": "loop"}))
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(classifiers())
 def test_the_engines_agree_on_classifiers(tables):

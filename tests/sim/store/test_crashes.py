@@ -59,6 +59,7 @@ def assert_accounted(folder, unbroken):
         assert summary(folder)["epsilon"] >= spent
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_write_of_a_run_and_of_its_extension(tmp_path, monkeypatch):
     """A copy of the folder, taken before each change to it, is what a kill there would leave."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
