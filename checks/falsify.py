@@ -92,7 +92,8 @@ def _by_duel(
     pinned = {"T", "Q"} <= search.claim.given.keys()  # they are then likely to be its worst
     for config, reading in duels(search, budget.work * (2 if pinned else 0.5)):
         if reading.outcome == "broken":
-            return rounded(search.examiner, config, lambda r: r.outcome == "broken")
+            plain = rounded(search.examiner, config, lambda r: r.outcome == "broken")
+            return plain or (config, reading)
         readings.append(reading)
     return None
 

@@ -111,6 +111,15 @@ def test_the_narrowest_findings_do_not_hang_on_a_seed(name):
     assert broken_classic(CLAIMS["eq22"]) is None
 
 
+def test_the_adversarys_violation_stands_if_it_cannot_be_rounded(monkeypatch):
+    monkeypatch.setattr("fedbound.checks.falsify.climb", lambda *_: None)
+    monkeypatch.setattr("fedbound.checks.falsify.rounded", lambda *_: None)
+    found = broken_classic(CLAIMS["eq24"])
+    monkeypatch.setattr("fedbound.checks.falsify.broken_classic", lambda _: None)
+    monkeypatch.setattr("fedbound.checks.falsify.duels", lambda *_: [found])
+    assert falsify(CLAIMS["eq24"], 0, SMALL).verdict == "refuted"
+
+
 def test_a_counterexample_is_shrunk():
     instance = tomllib.loads(falsify(CLAIMS["eq24"], 3, SMALL).instance)
     protocol = instance["protocol"]
