@@ -36,9 +36,10 @@ class StepLimit:
         if self.test(s):
             return None
         name = self.symbol.replace("eta", "η")
+        step, limit = float(getattr(s, self.symbol)), float(self.limit(s))
+        digits = next((n for n in range(4, 17) if f"{step:.{n}g}" != f"{limit:.{n}g}"), 17)
         return (
-            f"needs {self.statement}: {name} is {float(getattr(s, self.symbol)):.4g} "
-            f"and the limit {float(self.limit(s)):.4g}"
+            f"needs {self.statement}: {name} is {step:.{digits}g} and the limit {limit:.{digits}g}"
         )
 
 

@@ -136,3 +136,12 @@ def test_the_algebra_holds_under_our_step_condition_and_not_the_printed_one():
     printed = replace(S, eta_l=1 / math.sqrt(60 * 3 * 4))
     inputs = {"grad_sq": 1, "alpha_mean": 1}
     assert theory.eq26(printed, **inputs).total < theory.eq25(printed, path_sq=0, **inputs).total
+
+
+@pytest.mark.parametrize(
+    ("limit", "shown"), [(1 / 3, "0.3333"), (1 - 2**-52, "0.9999999999999998")]
+)
+def test_a_step_past_its_limit_is_never_shown_as_equal_to_it(limit, shown):
+    s = theory.Setting(N=1, d=1, T=1, P=1, Q=1, eta_l=1, S=1)
+    failure = theory.StepLimit("less", "eta_l", lambda _: limit).failure(s)
+    assert failure == f"needs less: η_l is 1 and the limit {shown}"
