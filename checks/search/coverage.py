@@ -100,5 +100,6 @@ class Coverage:
             (gradients @ gradients.swapaxes(1, 2) < 0).any((1, 2)),
             unstable,
             terms.axes is not None,
-            plan["gradient_noise"] > 0 and plan["skewed"],
+            np.array([form["skewed"] for form in scored.batch.forms])
+            & (plan["gradient_noise"] > 0),
         ]

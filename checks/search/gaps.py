@@ -12,6 +12,7 @@ from fedbound.checks.judging.evidence import Array, Evidence, Measurements
 from fedbound.checks.search.columns import sides_of
 from fedbound.checks.search.observed import Observed
 
+TIGHT, NEARLY_TIGHT = 1e-8, 2e-3  # in slack
 _STRESS = 15  # times its own size, added to a term that a view wants out of the way
 _DRAWS_TO_PROVE = 10**4  # over the squared number of standard errors that a proof takes
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedbound.checks.judging.evidence import Array
 from fedbound.checks.judging.judge import Reading
-from fedbound.checks.search.gaps import shortfall
+from fedbound.checks.search.gaps import NEARLY_TIGHT, TIGHT, shortfall
 from fedbound.checks.search.instances import genes as gene
 from fedbound.checks.search.instances.genes import Genes
 from fedbound.checks.search.instances.plans import Plan
@@ -20,7 +20,6 @@ from fedbound.sim.config.run import Config
 # The last finds violations beside a limit in which the slack vanishes, as when no step is taken.
 Aim = Literal["ratio", "slack", "gap"]
 
-TIGHT, NEARLY_TIGHT = 1e-8, 2e-3
 _ELITE = 10
 _MOST_CHECKS = 4  # of a generation's best, for rounding
 _MOST_EXCUSED = 32
@@ -34,7 +33,7 @@ class Island:
     plan: Plan
     seed: int
     aim: Aim = "slack"
-    view: int | None = None  # which of the slack's views guides it, if any
+    view: int | None = None  # which view guides it, if any; of a gap, 0 is the last case's
     held: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # not bred
     genes: Genes = field(default_factory=lambda: np.zeros((0, len(gene.PLAIN))))
     guides: Array = field(default_factory=lambda: np.zeros(0))
@@ -52,7 +51,8 @@ class Island:
     @property
     def nearness(self) -> float:
         """Its score, as its view has it."""
-        return self.score if self.view is None else min(self.guides.max(initial=-2), self.score)
+        viewed = self.view is not None and self.aim == "slack"
+        return min(self.guides.max(initial=-2), self.score) if viewed else self.score
 
     @property
     def merit(self) -> float:
@@ -74,11 +74,23 @@ class Island:
         """So near to tight that it is mostly at a limit, such as no step, and crosses nothing."""
         return self.aim != "ratio" and -NEARLY_TIGHT < self.nearness <= TIGHT
 
+    def ties(self, other: "Island") -> bool:
+        """Islands that score alike have mostly met at one plain instance, such as a single step."""
+        return self.score > -1 and math.isclose(self.score, other.score, rel_tol=NEARLY_TIGHT)
+
     def places(self) -> NDArray[np.int64]:
         return np.setdiff1d(gene.live(self.plan), self.held).astype(np.int64)
 
     def gain(self, generations: int) -> float:
         return self.history[-1] - self.history[max(-1 - generations, -len(self.history))]
+
+    def promise(self, scored: Scored) -> float:
+        """Of its best instance there, unchecked. One at a limit comes behind all that are not."""
+        if self.aim == "ratio":
+            return float(np.fmax.reduce(scored.gaps.ratio, initial=-np.inf))
+        slack = np.nan_to_num(scored.gaps.slack, nan=-np.inf, neginf=-np.inf)
+        best = float(self._guides(scored, slack).max())
+        return -2 if best > -NEARLY_TIGHT else best
 
     def admit(self, scored: Scored) -> None:
         """A child that ties goes first, so that the search drifts across plateaus."""
@@ -128,13 +140,14 @@ class Island:
         """Sides of opposite signs all have a slack of −1, so those too go by their gap."""
         by_gap = (slack >= -1) & (slack < (-TIGHT if self.aim == "gap" else 1e-13 - 1))
         guides = np.where((self.aim == "gap") & (np.abs(slack) <= TIGHT), -2, slack)
-        if self.view is not None:
+        if self.view is not None and self.aim == "slack":
             seen = scored.gaps.views[:, self.view % scored.gaps.views.shape[1]]
             guides = np.where(
                 (slack > -1) & (slack <= TIGHT), np.fmin(slack, seen.clip(-1)), guides
             )
         if by_gap.any():
-            guides[by_gap] = self._by_gap(scored.scales()[by_gap], scored.gaps.gap[by_gap])
+            gaps = np.abs(scored.gaps.lead) if self.view == 0 else scored.gaps.gap
+            guides[by_gap] = self._by_gap(scored.scales()[by_gap], gaps[by_gap])
         if self.best <= 1e-13 - 1 or self.aim == "gap":  # follow those that a condition excuses
             for k in np.flatnonzero(scored.gaps.excused)[:_MOST_EXCUSED]:
                 guides[k] = -1.01 - 0.3 * shortfall(scored.batch.claim, scored.observed.evidence(k))

@@ -1,6 +1,7 @@
 """Scoring many instances in one call. A score only guides the search, and proves nothing."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from fedbound.checks.judging.sides import ClaimError, OutOfScope, evaluate, leav
 from fedbound.checks.judging.tally import tally
 from fedbound.checks.search.examiner import Examiner
 from fedbound.checks.search.experiment import PATH_TREE
-from fedbound.checks.search.gaps import Gaps, measured_gaps
+from fedbound.checks.search.gaps import TIGHT, Gaps, measured_gaps
 from fedbound.checks.search.instances.batch import Batch, protocol_of
 from fedbound.checks.search.instances.genes import Genes
 from fedbound.checks.search.instances.plans import KNOBS, Plan, copies
@@ -69,6 +70,18 @@ class Scored:
             return read(tally(claim, evidence, evaluate(claim, evidence, shakes), prove=False))
         except OutOfScope:
             return None
+
+    def of(self, form: Plan) -> "Scored":
+        """As if the instances of other forms had no case."""
+        own, gaps = np.array([other is form for other in self.batch.forms]), self.gaps
+        slack, ratio = np.where(own, [gaps.slack, gaps.ratio], -np.inf)
+        return replace(
+            self, gaps=gaps._replace(slack=slack, ratio=ratio, excused=gaps.excused & own)
+        )
+
+    @property
+    def looks_broken(self) -> bool:
+        return bool((self.gaps.slack > TIGHT).any())
 
     def mentions(self) -> list[str]:
         """The settings that the claim reads."""
@@ -130,17 +143,19 @@ class Scout:
         )
         work += paths * t * n * d / 8 * claim.algorithm.options.clients_may_remember
         each = (
-            90
+            55
             + 8 * q * (Detail.STEPS in needs.detail)
             + work * (0.015 + 0.03 / d + (0.05 + 0.06 / d) / q) * passes
         )
         return Route(tree, paths, not claim.expectation or (bool(tree) and not noisy), fixed, each)
 
-    def score(self, plan: Plan, genes: Genes, seed: int) -> Scored | None:
+    def score(
+        self, plan: Plan, genes: Genes, seed: int, forms: Sequence[Plan] = ()
+    ) -> Scored | None:
         """None if no instance is in scope."""
         while True:
             route = self.route(plan)
-            whole = Batch(self.claim, plan, genes, mild=self.claim.expectation and not route.tree)
+            whole = Batch(self.claim, plan, genes, self.claim.expectation and not route.tree, forms)
             places = whole.runnable()
             self.rejection = next(filter(None, whole.unmet), self.rejection)
             if not places:

@@ -1,6 +1,7 @@
 """The state of one claim's search: its islands, the work done, and what was found."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -17,11 +18,12 @@ from fedbound.checks.search.instances.plans import Plan, Plans
 from fedbound.checks.search.instances.scope import Scope
 from fedbound.checks.search.island import Aim, Island
 from fedbound.checks.search.novelty import Novelty
-from fedbound.checks.search.scout import Scout
+from fedbound.checks.search.scout import Scored, Scout
 from fedbound.sim.config.run import Config
 
 _BROOD = 96
-_ATTEMPT, _LOOK = 1500, 25_000  # microseconds: at meeting an assumption; of the examiner
+# Microseconds: to build a form; of an attempt at meeting an assumption; of the examiner's look.
+_FORM, _ATTEMPT, _LOOK = 200, 1500, 25_000
 
 
 class Broken(Exception):
@@ -64,11 +66,18 @@ class Search:
 
     def advance(self, island: Island, genes: Genes) -> None:
         """One generation."""
-        self._spent += 1e6 * self.cost(island.plan, len(genes))
-        if scored := self.scout.score(island.plan, genes, island.seed):
+        self.admit(island, self.scored(island, genes))
+
+    def scored(self, island: Island, genes: Genes, forms: Sequence[Plan] = ()) -> Scored | None:
+        self._spent += 1e6 * self.cost(island.plan, len(genes)) + _FORM * len({*map(id, forms)})
+        if scored := self.scout.score(island.plan, genes, island.seed, forms):
             if not self.coverage.instances and np.isfinite(scored.gaps.slack).any():
                 self.plans.emphasise(scored.mentions())
             self.coverage.add(scored)
+        return scored
+
+    def admit(self, island: Island, scored: Scored | None) -> None:
+        if scored:
             try:
                 island.admit(scored)
             except ClaimError as error:

@@ -1,5 +1,7 @@
 """Taking instances to larger sizes, which cost too much to try at random."""
 
+import math
+
 import numpy as np
 
 from fedbound.checks.search.instances import genes as gene
@@ -20,11 +22,18 @@ def cheap(search: Search, plan: Plan) -> bool:
 def affordable(search: Search, plan: Plan) -> Plan:
     """Made smaller if need be. Exact instances show smaller faults, so most are made exact."""
     exact = search.claim.expectation and search.rng.random() < 0.85
-    for _ in range(12):
-        if cheap(search, plan) and (search.scout.route(plan).tree or not exact):
+    for _ in range(24):
+        if (small := cheap(search, plan)) and (search.scout.route(plan).tree or not exact):
             break
-        options = [p for name in _COSTLY for p in [*search.plans.plainer(plan, name)][-3:][:1]]
-        plan = options[search.rng.integers(len(options))] if options else plan
+        # The largest sizes go first, and the randomness, which an expectation is about, last.
+        odds = {name: math.log2(plan[name]) ** 2 for name in (*LARGEST, "kinds")}
+        odds |= {"gradient_noise": 0.2, "everyone": 0.2}
+        if small:  # these would not make its outcomes fewer
+            odds |= {"d": 0, "Q": odds["Q"] * bool(plan["gradient_noise"])}
+        smaller = {k: p for k in odds if odds[k] for p in [*search.plans.plainer(plan, k)][-3:][:1]}
+        if not smaller:
+            break
+        plan = smaller[max(smaller, key=lambda name: odds[name] / search.rng.exponential())]
     return plan
 
 

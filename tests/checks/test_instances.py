@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import fedbound
@@ -9,7 +10,10 @@ from fedbound import InputError, at_most, claim, theory
 from fedbound.checks.search.examiner import Examiner
 from fedbound.checks.search.experiment import Experiment
 from fedbound.checks.search.instances.batch import Batch
+from fedbound.checks.search.instances.plans import Plans
 from fedbound.checks.search.scout import Scout
+from fedbound.checks.search.search import Search
+from fedbound.checks.search.sizes import affordable, cheap
 from fedbound.sim.config.file import parse_config
 
 from builders import CLAIMS, plans, separable
@@ -53,6 +57,54 @@ def test_a_batch_gives_each_instance_the_sides_that_it_has_alone(name):
                 assert scored.gaps.slack[-1] == pytest.approx(alone.score, abs=1e-4)
                 compared += 1
     assert compared >= 3
+
+
+@pytest.mark.parametrize("name", ["eq14", "eq23", "theorem2-variance"])
+def test_forms_that_share_a_call_score_as_they_do_apart(name):
+    scout, rng, compared = Scout(Examiner(CLAIMS[name])), np.random.default_rng(0), 0
+    for plan, drawn in plans(CLAIMS[name], 12, work=100):
+        forms = [plan, *Plans(CLAIMS[name]).forms(plan, 3, rng)]
+        each = [form for form in forms for _ in drawn]
+        together = scout.score(plan, np.tile(drawn, (len(forms), 1)), 5, each)
+        for form in forms:
+            slack, apart = together.of(form).gaps.slack, scout.score(form, drawn, 5)
+            own = [k for k, other in enumerate(together.batch.forms) if other is form]
+            assert (np.delete(slack, own) == -np.inf).all()
+            configs = [apart.batch.config(k, 5) for k in range(len(drawn))]
+            assert [together.batch.config(k, 5) for k in own] == configs
+            if scout.route(plan).exact:
+                assert slack[own] == pytest.approx(apart.gaps.slack, abs=1e-6)
+                compared += form is not plan
+    assert compared > 12
+
+
+def batches(**knobs):
+    space = Plans(mine())
+    return [Batch(mine(), space.settled(plan | knobs), drawn) for plan, drawn in plans(mine(), 8)]
+
+
+def test_a_function_can_be_as_concave_as_smoothness_allows_and_bounded_below():
+    found = batches(N=1, shape="huber", convex=False, ridge=True, stationary=False)
+    settings = [s for batch in found for s in batch.settings]
+    assert all(math.isfinite(s.f_star) for s in settings)
+    assert any(math.isclose(s.mu, -s.L) for s in settings)
+
+
+def test_clients_can_agree_at_the_start_and_nowhere_else():
+    found = batches(N=2, kinds=2, alike="slopes", shape="huber", tilted="", stationary=False)
+    for batch in found:
+        size = np.abs(batch.terms.weights * batch.terms.width).max()
+        assert batch.gradients[:, 0] == pytest.approx(batch.gradients[:, 1], abs=1e-12 * size)
+    assert all(any(s.sigma_g > 0 for s in batch.settings) for batch in found)
+
+
+def test_making_a_plan_affordable_mostly_keeps_its_randomness():
+    search = Search(mine(expectation=True), 0)
+    search.budget, large = 3.5, {"T": 8, "Q": 16, "N": 64, "P": 8, "kinds": 2, "noise": False}
+    large |= {"gradient_noise": 2, "everyone": False, "alike": ""}
+    small = [affordable(search, search.plans.settled(p | large)) for p, _ in plans(mine(), 40)]
+    assert all(cheap(search, plan) for plan in small)
+    assert sum(plan["gradient_noise"] > 0 and plan["P"] < plan["N"] for plan in small) > 20
 
 
 def test_a_given_constant_names_a_class_and_is_what_the_claim_sees(tmp_path):

@@ -1,6 +1,7 @@
 """The instances of one plan: their functions, their settings, and one method that runs them all."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -53,14 +54,18 @@ def protocol_of(claim: Claim, plan: Plan) -> Protocol:
 class Batch:
     """Step sizes meet a claim's limits by construction. `unmet` has what else each one fails."""
 
-    def __init__(self, claim: Claim, plan: Plan, genes: Genes, mild: bool = False):
+    def __init__(
+        self, claim: Claim, plan: Plan, genes: Genes, mild: bool = False, forms: Sequence[Plan] = ()
+    ):
+        """`forms` has each instance's own form of the plan, if they differ."""
         self.claim, self.plan, self.genes = claim, plan, genes
+        self.forms = forms or [plan] * len(genes)
         self.protocol, subject = protocol_of(claim, plan), claim.algorithm.at(plan)
         self._name, self._peaks = (
             subject.name,
             {"eta_l": subject.peak("local_lr"), "eta_g": subject.peak("server_lr")},
         )
-        self.terms: Terms = functions(plan, genes, mild)
+        self.terms: Terms = functions(self.forms, genes, mild)
         self.minimum = minimum_of(self.terms)
         self.constants = constants_of(self.terms, self.minimum)
         self.gradients = self.terms.outward(
@@ -84,17 +89,18 @@ class Batch:
         classes = [name for name in (*CEILINGS, "mu") if name in self.claim.given]
         settings = []
         columns = zip(*(values.tolist() for values in self.constants.values()), strict=True)
-        for constants, gradient, own in zip(columns, steepest.tolist(), factors, strict=True):
+        rows = zip(self.forms, columns, steepest.tolist(), factors, strict=True)
+        for form, constants, gradient, own in rows:
             s = object.__new__(Setting)  # filled in place, which is several times faster
             vars(s).update(shared, **dict(zip(self.constants, constants, strict=True)))
             vars(s).update({name: pins[name] for name in classes if meets(name, pins[name], s)})
-            self._steps(s, gradient or s.L or 1, *own)
+            self._steps(s, form, gradient or s.L or 1, *own)
             settings.append(s)
         return settings
 
-    def _steps(self, s: Setting, gradient: float, *factors: float) -> None:
+    def _steps(self, s: Setting, plan: Plan, gradient: float, *factors: float) -> None:
         local, server, clip, sigma, blur = factors
-        plan, pins, own = self.plan, self.plan["pins"], vars(s)
+        pins, own = plan["pins"], vars(s)
         peak = max(self._peaks["eta_l"], 1)
         own["sigma"] = pins.get("sigma", sigma * plan["noise"])
         unit = 1 / ((s.L or 1) * (s.Q if plan["per_step"] else 1))
@@ -143,6 +149,7 @@ class Batch:
         vars(part).update(
             vars(self),
             genes=self.genes[kept],
+            forms=[self.forms[k] for k in kept],
             terms=replace(self.terms, **arrays),
             minimum=type(self.minimum)(*(values[kept] for values in self.minimum)),
             gradients=self.gradients[kept],

@@ -1,11 +1,14 @@
 """From a plan and its genes to the clients' functions, in the class that a claim is given."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from fedbound.checks.search.instances.genes import AXES, PLACES, Genes, signed
-from fedbound.checks.search.instances.plans import Plan, copies
+from fedbound.checks.search.instances.plans import OWN_WEIGHTS, Plan, copies
 from fedbound.sim.config.objective import WORST_CONDITION, Objective
 from fedbound.sim.problems.constants import constants_of, smoothness_of
 from fedbound.sim.problems.minimum import minimum_of
@@ -15,8 +18,19 @@ _STEEP = 1024
 _LENGTHS = "G", "sigma_l", "sigma_g", "zeta_star"  # they grow with the lengths, and L does not
 
 
-def functions(plan: Plan, genes: Genes, mild: bool) -> Terms:
+def functions(forms: Sequence[Plan], genes: Genes, mild: bool) -> Terms:
     """`mild` keeps the gradient noise from values so rare that a sample would miss them."""
+    runs = [[*run] for _, run in groupby(range(len(genes)), forms.__getitem__)]
+    first, *_ = parts = [_of_form(forms[run[0]], genes[run], mild) for run in runs]
+    if len(parts) == 1:
+        return first
+    parts = [replace(t, tilts=np.broadcast_to(t.tilts, t.weights.shape)) for t in parts]
+    each = [name for name, values in vars(first).items() if np.ndim(values) > 1]
+    joined: dict[str, Any] = {k: np.concatenate([getattr(t, k) for t in parts]) for k in each}
+    return replace(first, **joined)
+
+
+def _of_form(plan: Plan, genes: Genes, mild: bool) -> Terms:
     pins, unit = plan["pins"], _unit(plan, genes, mild)
     scale, length = (2 ** (genes[:, PLACES[name]] * plan["scaled"]) for name in ("scale", "width"))
     if "L" in pins:
@@ -70,19 +84,21 @@ def _unit(plan: Plan, genes: Genes, mild: bool) -> Terms:
         return genes[:, PLACES[name][np.arange(kinds) * (not shared)][:, columns]]
 
     centred = plan["alike"] == "centres"
-    weights = rows("weight", bool(plan["alike"]) and not centred)
+    weights = rows("weight", plan["alike"] not in OWN_WEIGHTS)
     weights = weights * (weights if plan["convex"] else np.abs(weights))
     weights += ~weights.any((1, 2), keepdims=True)  # a step limit may divide by L
     weights /= np.abs(weights).max((1, 2), keepdims=True)
-    ridge = 2 ** genes[:, PLACES["ridge"], None, None] * (plan["ridge"] and plan["convex"])
+    ridge = 2 ** genes[:, PLACES["ridge"], None, None] * plan["ridge"]
     if pins.get("mu", 0) > 0 and "L" in pins:
         ridge[:] = pins["mu"] / pins["L"]
+    # A ridge takes its share of L from a convex term, and leaves more to a concave one.
+    weights = weights * (1 - ridge * (1 if plan["shape"] == "cosine" else np.sign(weights)))
     offsets = signed(rows("offset", centred or plan["alike"] == "all but tilts"))
     offsets = offsets * (plan["T"] * plan["Q"]) ** genes[:, PLACES["reach"], None, None]
     tilts = np.zeros((count, 1, 1))
     if plan["tilted"] == "lopsided":  # one side of the minimum is far steeper than the other
         lean = np.tanh(rows("tilt", False).clip(-6, 6))
-        tilts, offsets = weights * (1 - ridge) * lean, offsets * (1 - np.abs(lean)) - lean
+        tilts, offsets = weights * lean, offsets * (1 - np.abs(lean)) - lean
     elif plan["tilted"]:
         tilts = signed(rows("tilt", False)) * (_STEEP if plan["tilted"] == "steeply" else 1)
     start = offsets[:, 0] + signed(genes[:, PLACES["shift"][columns]]) * (
@@ -100,7 +116,7 @@ def _unit(plan: Plan, genes: Genes, mild: bool) -> Terms:
         if plan["heavy"] != 1 and kinds > 1
         else None,
         tensor_sizes=[1, d - 1] if plan["split"] and d > 1 else [d],
-        weights=weights * (1 - ridge),
+        weights=weights,
         centers=start[:, None] - offsets,
         tilts=tilts,
         ridge=ridge,
@@ -114,6 +130,9 @@ def _unit(plan: Plan, genes: Genes, mild: bool) -> Terms:
     if axes is not None:
         smoothness = smoothness_of(terms)[:, None, None]
         terms = replace(terms, weights=terms.weights / smoothness, ridge=ridge / smoothness)
+    if plan["alike"] == "slopes":  # the clients agree at the start, and then part
+        slopes = terms.slopes(start[:, None])
+        terms = replace(terms, tilts=(tilts := tilts + slopes[:, :1] - slopes))
     if plan["stationary"]:
         pull = genes[:, PLACES["pull"], None, None]
         excess = terms.mean(terms.slopes(start[:, None])) * (1 - 2**pull * (pull > -8))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from fedbound.checks.search.instances.plans import KINDS, Plan
+from fedbound.checks.search.instances.plans import KINDS, OWN_WEIGHTS, Plan
 
 Genes = NDArray[np.float64]  # [instances, genes]
 
@@ -73,7 +73,7 @@ def live(plan: Plan) -> NDArray[np.int64]:
     if alike == "cyclic":
         kinds = 1
     parts = {
-        "weight": PLACES["weight"][: kinds if alike in ("", "centres") else 1, :d],
+        "weight": PLACES["weight"][: kinds if alike in OWN_WEIGHTS else 1, :d],
         "offset": PLACES["offset"][: 1 if alike in ("all but tilts", "centres") else kinds, :d],
         "tilt": PLACES["tilt"][: kinds * bool(plan["tilted"]), :d],
         "mix": PLACES["mix"][:d, :d][~np.eye(d, dtype=bool) & plan["coupled"]],

@@ -18,6 +18,7 @@ Plan = Mapping[str, Any]  # a value for each knob, and `pins`: real settings tha
 KINDS = 4  # of client
 LARGEST = {"N": 4096, "P": 4096, "T": 512, "Q": 512, "d": 512}
 _MOST_CYCLIC, _MOST_COUPLED = 16, 4  # coordinates
+OWN_WEIGHTS = "", "centres", "slopes"  # ways of being alike that leave the curvatures apart
 _FEW = [1] * 10 + [2] * 8 + [3] * 4 + [4] * 3
 
 # Each knob's values, the plainest first and each as often as it should be drawn. A counterexample
@@ -35,15 +36,16 @@ KNOBS: dict[str, Sequence[Any]] = {
     "sparsity": [0.0, 0.0, 0.0, 0.0, 0.25, 0.5, 0.5, 0.75, 0.999],
     "blur": [False, False, True],
     "clipped": [False, True, True, True],
-    "coupled": [False, False, True],
+    "coupled": [False, True],
     "tilted": ["", "", "", "", "gently", "steeply", "steeply", "lopsided", "lopsided"],
     "stationary": [False, False, True],  # the start is, or nearly, so that other terms show
-    "ridge": [False] * 7 + [True],
+    "ridge": [False] * 3 + [True],
     "skewed": [False, True, True],  # the gradient noise
     "rare": [0, 0, 0, 0.46, 0.25, 0.1, 1e-9, 1e-9],  # the share of all kinds but the last; 0: equal
     "heavy": [1],  # the weight in f of a client of the first kind, against the others'
     "convex": [True, False],
-    "alike": ["", "", "", "", "weights", "all but tilts", "all but tilts", "cyclic", "centres"],
+    "alike": [""] * 4
+    + ["weights", "all but tilts", "all but tilts", "cyclic", "centres", "slopes"],
     "shape": ["huber", "huber", "huber", "quadratic", "quadratic", "cosine"],
     **CHOICES,
     "split": [False, False, False, True],  # x is two tensors
@@ -51,6 +53,11 @@ KNOBS: dict[str, Sequence[Any]] = {
     "server": [False, True],  # η_g is not 1
     "per_step": [False, True],  # η_l is in units of 1/(QL), not 1/L
 }
+
+# These change an instance's numbers, and not the shape of its run. Plans that differ only in them
+# are *forms* of one another, and can share a call.
+_OF_FORM = ["clipped", "tilted", "stationary", "ridge", "skewed", "convex", "alike"]
+_OF_FORM += ["scaled", "server", "per_step"]
 
 _SWITCHES = {
     "sigma": "noise",
@@ -178,6 +185,20 @@ class Plans:
                 return moved
         return plan
 
+    def forms(self, plan: Plan, count: int, rng: Generator) -> list[Plan]:
+        """Up to so many others that can run beside it."""
+        found, seen = list[Plan](), [self.essence(plan)]
+        turnable = [name for name in _OF_FORM if name in self.free]
+        for _ in range(2 * count):
+            form = self.settled({**plan, **{name: self.drawn(name, rng) for name in turnable}})
+            fits = all(form[name] == plan[name] for name in plan.keys() - _OF_FORM)
+            if fits and (essence := self.essence(form)) not in seen:
+                found.append(form)
+                seen.append(essence)
+            if len(found) == count:
+                break
+        return found
+
     def grown(self, plan: Plan, name: str, factor: int) -> Plan:
         """With that size so many times larger. A mask that kept one entry still does."""
         changes: dict[str, Any] = {name: min(plan[name] * factor, LARGEST[name])}
@@ -221,7 +242,7 @@ class Plans:
             k["kinds"], k["alike"] = (k["d"], "cyclic") if few else (k["kinds"], "")
         if k["alike"] == "all but tilts":
             k["tilted"] = k["tilted"] or "gently"
-        if self._one_curvature and k["shape"] == "quadratic" and k["alike"] in ("", "centres"):
+        if self._one_curvature and k["shape"] == "quadratic" and k["alike"] in OWN_WEIGHTS:
             k["alike"] = "weights"
         if k["alike"] == "centres" and k["kinds"] > 1:  # the clients share a minimiser
             k["tilted"], k["stationary"] = "", False
