@@ -152,7 +152,5 @@ class Search:
             self.doubts[island] = config, reading
             # Balanced draws beat a plain sample's, unless that contradicts them.
             balanced = self.scout.route(island.plan).tree is not None
-            middle = (reading.score + reading.doubt) / 2
-            island.honest = (
-                min(max(island.best, reading.score), reading.doubt) if balanced else middle
-            )
+            most = reading.doubt if balanced else (reading.score + reading.doubt) / 2
+            island.honest = min(max(island.best, reading.score), most)

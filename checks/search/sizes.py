@@ -25,9 +25,10 @@ def affordable(search: Search, plan: Plan) -> Plan:
     for _ in range(24):
         if (small := cheap(search, plan)) and (search.scout.route(plan).tree or not exact):
             break
-        # The largest sizes go first, and the randomness, which an expectation is about, last.
+        # The largest sizes go first, and the last of the randomness, which a mean is about, last.
         odds = {name: math.log2(plan[name]) ** 2 for name in (*LARGEST, "kinds")}
-        odds |= {"gradient_noise": 0.2, "everyone": 0.2}
+        both = plan["gradient_noise"] and plan["P"] < plan["N"]
+        odds |= dict.fromkeys(("gradient_noise", "everyone"), 2 if both else 0.1)
         if small:  # these would not make its outcomes fewer
             odds |= {"d": 0, "Q": odds["Q"] * bool(plan["gradient_noise"])}
         smaller = {k: p for k in odds if odds[k] for p in [*search.plans.plainer(plan, k)][-3:][:1]}

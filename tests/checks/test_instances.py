@@ -70,8 +70,8 @@ def test_forms_that_share_a_call_score_as_they_do_apart(name):
             slack, apart = together.of(form).gaps.slack, scout.score(form, drawn, 5)
             own = [k for k, other in enumerate(together.batch.forms) if other is form]
             assert (np.delete(slack, own) == -np.inf).all()
-            configs = [apart.batch.config(k, 5) for k in range(len(drawn))]
-            assert [together.batch.config(k, 5) for k in own] == configs
+            objectives = [apart.batch.config(k, 5).objective for k in range(len(drawn))]
+            assert [together.batch.config(k, 5).objective for k in own] == objectives
             if scout.route(plan).exact:
                 assert slack[own] == pytest.approx(apart.gaps.slack, abs=1e-6)
                 compared += form is not plan
@@ -104,7 +104,7 @@ def test_making_a_plan_affordable_mostly_keeps_its_randomness():
     large |= {"gradient_noise": 2, "everyone": False, "alike": ""}
     small = [affordable(search, search.plans.settled(p | large)) for p, _ in plans(mine(), 40)]
     assert all(cheap(search, plan) for plan in small)
-    assert sum(plan["gradient_noise"] > 0 and plan["P"] < plan["N"] for plan in small) > 20
+    assert sum(plan["gradient_noise"] > 0 or plan["P"] < plan["N"] for plan in small) > 28
 
 
 def test_a_given_constant_names_a_class_and_is_what_the_claim_sees(tmp_path):

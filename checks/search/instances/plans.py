@@ -163,8 +163,9 @@ class Plans:
 
     def fresh(self, rng: Generator) -> Plan:
         plan = {name: self.drawn(name, rng) for name in self.knobs}
-        if not plan["everyone"] and "N" in self.free and rng.random() < 0.4:  # a thin cohort
-            plan["N"] = min(plan["P"] * int(rng.choice([4, 10, 64])), LARGEST["N"])
+        if not plan["everyone"] and "N" in self.free:
+            thin = min(plan["P"] * int(rng.choice([4, 10, 64])), LARGEST["N"])
+            plan["N"] = thin if rng.random() < 0.4 else max(plan["N"], 2)
         idle = plan["sparsity"] if plan["d"] == 1 else plan["d"] > _MOST_COUPLED and plan["coupled"]
         if idle and "d" in self.free and rng.random() < 0.7:  # the switch would have no effect
             plan["d"] = int(rng.integers(2, _MOST_COUPLED + 1))
