@@ -15,8 +15,8 @@ from fedbound.checks.search.island import Aim, Island
 from fedbound.checks.search.search import Search
 
 _CANDIDATES = 1, 3, 8  # for a new plan, of which the most novel is tried
-_FIRST, _OF_A_FORM = 48, 16  # instances: of a new plan, and of each other form of it
-_MOST_FORMS, _MOST_SUSPECTS = 8, 3
+_FIRST, _OF_A_FORM = 48, 16  # instances: of a new plan, and at least of each other form of it
+_MOST_FORMS, _MOST_RIDERS, _MOST_SUSPECTS = 10, 512, 3
 
 
 def first_entrants(search: Search) -> Iterator[Island | None]:
@@ -114,9 +114,9 @@ def _among_forms(search: Search, island: Island, genes: Genes) -> Island:
     forms of the plan ride along, and half the time the most promising takes its place.
     """
     route, rng = search.scout.route(island.plan), search.rng
-    room = min(int(route.fixed_cost / route.cost_each) // _OF_A_FORM, _MOST_FORMS)
-    others = search.plans.forms(island.plan, room, rng)
-    forms = [island.plan] * len(genes) + [form for form in others for _ in range(_OF_A_FORM)]
+    room = min(int(route.fixed_cost / route.cost_each), _MOST_RIDERS)
+    others = search.plans.forms(island.plan, min(room // _OF_A_FORM, _MOST_FORMS), rng)
+    forms = [island.plan] * len(genes) + [f for f in others for _ in range(room // len(others))]
     genes = np.concatenate([genes, gene.drawn(len(forms) - len(genes), rng)])
     if not (scored := search.scored(island, genes, forms)):
         return island

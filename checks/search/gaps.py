@@ -27,7 +27,8 @@ class Gaps(NamedTuple):
     slack: Array
     views: Array  # [instance, view]
     ratio: Array
-    gap: Array
+    gap: Array  # the least abs(lhs − rhs)
+    excess: Array  # the largest lhs − rhs
     lead: Array  # lhs − rhs in the last case, or if that is none, in the worst
     equality: bool
     excused: NDArray[np.bool_]  # whether it has no case, but would break the claim without `where`
@@ -69,13 +70,13 @@ def measured_gaps(claim: Claim, observed: Observed, reads: set[str]) -> Gaps:
     least = np.where((mass > 0) & (size > 0), np.abs(excess) / mass, np.inf).min(1)
     leads = np.where(mass > 0, excess / mass, -np.inf)
     lead = leads[:, last.ravel()].max(1)
-    lead = np.where(lead > -np.inf, lead, leads.max(1))
+    lead = np.where(lead > -np.inf, lead, most := leads.max(1))
     slack, ratio, lead = np.where(observed.tame, [slack, ratio, lead], -np.inf)
     unconditional = np.where(present & ~np.isnan(gap), gap, 0)
     if claim.expectation:
         unconditional = np.einsum("bm,bm...->b...", observed.weights, unconditional)
     excused = (unconditional.reshape(len(gap), -1) > 0).any(1) & ~(mass > 0).any(1) & observed.tame
-    return Gaps(slack, np.stack(views, 1), ratio, least, lead, equality, excused)
+    return Gaps(slack, np.stack(views, 1), ratio, least, most, lead, equality, excused)
 
 
 def _by_block(observed: Observed, row: Array) -> Array:

@@ -115,12 +115,15 @@ class Island:
         self.genes, self.guides = genes[order], scores[order]
 
     def _order(self, scored: Scored, scores: Array) -> NDArray[np.int64]:
-        """Best first. Rounding against a side of 0 scores 1 too, so there the largest gap leads."""
-        lead = np.zeros(len(scores))
-        if self.aim != "ratio" and (whole := scores > 1 - 1e-9).sum() > _MOST_CHECKS:
-            scales, logs = scored.scales()[whole], np.log(scored.gaps.gap[whole] + 1e-300)
-            lead[whole] = logs - scales @ _powers(scales, logs)
-        return np.lexsort((-lead, -np.where(lead, 1, scores)))
+        """The best first. Between sides near 0, rounding scores as well as a violation does, so
+        the others that look broken follow by how large their gaps are for their scales.
+        """
+        order = np.argsort(-scores, stable=True)
+        rest = order[1 : (scores > TIGHT).sum()]
+        if self.aim != "ratio" and len(rest) >= _MOST_CHECKS:
+            scales, logs = scored.scales()[rest], np.log(np.abs(scored.gaps.excess[rest]) + 1e-300)
+            rest[:] = rest[np.argsort(scales @ _powers(scales, logs) - logs)]
+        return order
 
     def _sure(self, reading: Reading | None, score: float) -> float:
         """The score, or less if rounding explains it."""

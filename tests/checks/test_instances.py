@@ -9,8 +9,10 @@ import fedbound
 from fedbound import InputError, at_most, claim, theory
 from fedbound.checks.search.examiner import Examiner
 from fedbound.checks.search.experiment import Experiment
+from fedbound.checks.search.instances import genes
 from fedbound.checks.search.instances.batch import Batch
 from fedbound.checks.search.instances.plans import Plans
+from fedbound.checks.search.island import Island
 from fedbound.checks.search.scout import Scout
 from fedbound.checks.search.search import Search
 from fedbound.checks.search.sizes import affordable, cheap
@@ -105,6 +107,23 @@ def test_making_a_plan_affordable_mostly_keeps_its_randomness():
     small = [affordable(search, search.plans.settled(p | large)) for p, _ in plans(mine(), 40)]
     assert all(cheap(search, plan) for plan in small)
     assert sum(plan["gradient_noise"] > 0 or plan["P"] < plan["N"] for plan in small) > 28
+
+
+def test_a_slight_violation_is_not_lost_among_starts_whose_sides_are_all_rounding():
+    given = {"N": 2, "P": 2, "T": 1, "Q": 1, "d": 1, "S": math.inf, "eta_g": 1, "lam": 0}
+    declared = claim("mine", assumes=[theory.STRONGLY_CONVEX, theory.EXACT_GRADIENTS], given=given)(
+        lambda m, s: at_most(m.next_distance, m.distance)
+    )
+    knobs = {"kinds": 2, "shape": "quadratic", "alike": "weights", "stationary": True}
+    plan = Plans(declared).settled(plans(declared, 1)[0][0] | knobs)
+    drawn = genes.drawn(200, np.random.default_rng(0))
+    drawn[:, genes.PLACES["pull"]] = -8  # they start at x*
+    drawn[0] = genes.PLAIN
+    drawn[0, [genes.PLACES["pull"], genes.PLACES["local"]]] = 0, math.log2(2.02)
+    scored, island = Scout(Examiner(declared)).score(plan, drawn, 0), Island(plan, 0)
+    assert (scored.gaps.slack > 0.01).sum() > 8
+    island.admit(scored)
+    assert island.reading.lhs / island.reading.rhs == pytest.approx(1.02)
 
 
 def test_a_given_constant_names_a_class_and_is_what_the_claim_sees(tmp_path):

@@ -97,7 +97,7 @@ def _unit(plan: Plan, genes: Genes, mild: bool) -> Terms:
     offsets = offsets * (plan["T"] * plan["Q"]) ** genes[:, PLACES["reach"], None, None]
     tilts = np.zeros((count, 1, 1))
     if plan["tilted"] == "lopsided":  # one side of the minimum is far steeper than the other
-        lean = np.tanh(rows("tilt", False).clip(-6, 6))
+        lean = np.tanh(3 * rows("tilt", False).clip(-2, 2))
         tilts, offsets = weights * lean, offsets * (1 - np.abs(lean)) - lean
     elif plan["tilted"]:
         tilts = signed(rows("tilt", False)) * (_STEEP if plan["tilted"] == "steeply" else 1)

@@ -33,7 +33,7 @@ _GENES = {
     "mix": _Gene((AXES, AXES), -4, 4, 0, 0, 1.2),
     "shift": _Gene((AXES,), -14, 14, 0, 0, 0.5),  # of everything, from the origin
     "direction": _Gene((AXES,), -2, 2, 2, 0, 2),  # of the gradient noise
-    "ridge": _Gene((), -14, 0, -1, -3, 2.5),
+    "ridge": _Gene((), -14, 0, -1, -4, 4),
     "pull": _Gene((), -8, 0, -8, -9, 4),  # the share of ∇f that such a start keeps; −8 for none
     "reach": _Gene((), 0, 1, 0, 0.5, 1),  # offsets go as this power of the number of steps
     "noise": _Gene((), -12, 14, 0, 0, 2.5),
