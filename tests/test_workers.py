@@ -202,3 +202,10 @@ def test_each_local_process_gets_a_gpu_of_its_own(monkeypatch):
     with local_workers(None, gpus=2) as run:
         found = dict(run([partial(os.getenv, "CUDA_VISIBLE_DEVICES")] * 2))
     assert sorted(found.values()) == ["3", "5"]
+
+
+def test_a_worker_has_its_module_before_its_first_job():
+    loaded = partial(eval, "'colorsys' in __import__('sys').modules")
+    for jobs in 0, 1:
+        with local_workers(1, gpus=0, preload="colorsys", jobs=jobs) as run:
+            assert list(run([loaded])) == [(0, bool(jobs))]

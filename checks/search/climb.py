@@ -31,7 +31,7 @@ class Budget(NamedTuple):
     if_new: float = 1  # on one outside the library, whose claims have been searched many times
 
 
-PROFILES = {"quick": Budget(3.5, if_new=3), "thorough": Budget(50, audit_effort=10, if_new=2)}
+PROFILES = {"quick": Budget(3.2, if_new=3.3), "thorough": Budget(50, audit_effort=10, if_new=2)}
 
 
 def climb(search: Search, work: float) -> None:

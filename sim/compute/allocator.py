@@ -14,3 +14,9 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**25)
         mallopt(trim_threshold, 2**28)
         mallopt(top_pad, 2**26)  # a thread's heaps, of this size, are otherwise unmapped when empty
+
+
+def release_freed_memory() -> None:
+    """All but what a usual job takes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(2**27)

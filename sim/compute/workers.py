@@ -1,5 +1,6 @@
 """Running jobs on local processes. A job may outlive its worker."""
 
+import gc
 import os
 import threading
 import time
@@ -8,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
 import joblib
 from joblib.externals.loky import ProcessPoolExecutor
 
-from fedbound.sim.compute.allocator import keep_freed_memory
+from fedbound.sim.compute.allocator import keep_freed_memory, release_freed_memory
 from fedbound.sim.errors import InputError
 
 Job = Callable[[], Any]
@@ -39,8 +41,13 @@ def in_this_process(jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
 
 
 @contextmanager
-def local_workers(wanted: int | None, gpus: int) -> Iterator[Workers]:
-    """One process for each GPU, or else for each core."""
+def local_workers(
+    wanted: int | None, gpus: int, preload: str = "", jobs: int = 0
+) -> Iterator[Workers]:
+    """One process for each GPU, or else for each core.
+
+    As many as there will be `jobs` start at once, and import `preload` while the caller does.
+    """
     cores = joblib.cpu_count()
     size = wanted or gpus or min(cores, _USUAL_WORKERS)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
@@ -50,6 +57,8 @@ def local_workers(wanted: int | None, gpus: int) -> Iterator[Workers]:
         own = {"CUDA_VISIBLE_DEVICES": visible[k % gpus]} if gpus else {}
         processes.append(_Process({"OMP_NUM_THREADS": threads, **own}))
         idle.put(processes[-1])
+        if k < jobs:
+            processes[-1].submit(partial(_load, preload))
 
     def attempt(job: Job) -> Any:
         process = idle.get()
@@ -84,7 +93,7 @@ class _Process:
     def run(self, job: Job) -> Any:
         for _ in range(_ATTEMPTS):
             try:
-                return self._submit(job).result()
+                return self.submit(job).result()
             except BrokenExecutor:
                 with self._lock:
                     if self._stopped:
@@ -97,9 +106,9 @@ class _Process:
             self._stopped = True
             self._pool.shutdown(kill_workers=True)
 
-    def _submit(self, job: Job) -> "Future[Any]":
+    def submit(self, job: Job) -> "Future[Any]":
         with self._lock:
-            return self._pool.submit(job)
+            return self._pool.submit(_tidily, job)
 
     def _new_pool(self) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(
@@ -108,6 +117,19 @@ class _Process:
             initializer=partial(_start, os.getpid()),
             env=self._environment,
         )
+
+
+def _load(module: str) -> None:
+    import_module(module)
+    gc.freeze()  # each full collection would walk through torch again
+
+
+def _tidily(job: Job) -> Any:
+    """The pool takes freed memory that is kept for a leak, and spends seconds on a new process."""
+    try:
+        return job()
+    finally:
+        release_freed_memory()
 
 
 def _start(parent: int) -> None:

@@ -5,6 +5,8 @@ Each imports what it needs when called: torch takes seconds, which `--help` shou
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
@@ -136,11 +138,11 @@ def verify(
     if folder is not None:
         require_unused(folder)
 
-    from fedbound._verify_job import Verification, workers_for
-
     whole = claims is None and only is None and chosen[0].paper == FIRST_PAPER
     workers = workers or (None if claims is None else 1)
-    with workers_for(len(chosen), workers, scheduler, progress) as pool:
+    with _workers_for(len(chosen), workers, scheduler, progress) as pool:
+        from fedbound._verify_job import Verification
+
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
         job = Verification(chosen, pool, progress)
@@ -150,6 +152,21 @@ def verify(
         job.store(verdicts, folder, Path(claims) if isinstance(claims, str | os.PathLike) else None)
     report(folder)
     return verdicts
+
+
+def _workers_for(
+    jobs: int, wanted: int | None, scheduler: str | None, progress: bool
+) -> AbstractContextManager[Any]:
+    if scheduler is not None:
+        from fedbound._jobs import say
+        from fedbound.sim.compute.cluster import dask_workers
+
+        return dask_workers(scheduler, partial(say, progress))
+    from fedbound.sim.compute.workers import in_this_process, local_workers
+
+    if 1 in (jobs, wanted):
+        return nullcontext(in_this_process)
+    return local_workers(wanted, gpus=0, preload="fedbound._verify_job", jobs=jobs)
 
 
 def replay(file: AnyPath, *, claims: Claims = None, worked: AnyPath | None = None) -> Result:

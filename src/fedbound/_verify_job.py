@@ -5,7 +5,6 @@ Workers hand back the files that they make, so that they need not see the output
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import as_file, files
@@ -22,8 +21,7 @@ from fedbound.checks.papers.blur_lus import LEDGER
 from fedbound.checks.papers.blur_lus.algebra import check_algebra
 from fedbound.checks.run_check import check_run
 from fedbound.checks.search.climb import PROFILES
-from fedbound.sim.compute.cluster import dask_workers
-from fedbound.sim.compute.workers import Job, JobLost, Workers, in_this_process, local_workers
+from fedbound.sim.compute.workers import Job, JobLost, Workers
 from fedbound.sim.config.file import read_config
 from fedbound.sim.config.run import Config
 from fedbound.sim.files.atomic import write_whole
@@ -31,14 +29,6 @@ from fedbound.sim.problems.build import build_problem
 from fedbound.sim.store.folder import read_run
 
 _DIGITS_RUN = "runs/digits"
-
-
-def workers_for(
-    jobs: int, wanted: int | None, scheduler: str | None, progress: bool
-) -> AbstractContextManager[Workers]:
-    if scheduler is not None:
-        return dask_workers(scheduler, partial(_jobs.say, progress))
-    return nullcontext(in_this_process) if 1 in (jobs, wanted) else local_workers(wanted, gpus=0)
 
 
 @dataclass(frozen=True)
