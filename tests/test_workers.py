@@ -155,7 +155,7 @@ def test_a_claim_that_kills_its_workers_costs_no_other_its_verdict(monkeypatch):
         yield 1, fedbound.Result.of(claims[1], "holds")
 
     claims = [replace(CLAIMS["eq24"], id=name) for name in "ab"]
-    monkeypatch.setattr("fedbound._verify_job.in_this_process", lose_the_first)
+    monkeypatch.setattr("fedbound.sim.compute.workers.in_this_process", lose_the_first)
     found = [(result.verdict, result.reason) for result in fedbound.verify(claims=claims).claims]
     assert found == [("error", "it died."), ("holds", "")]
 
