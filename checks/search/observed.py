@@ -21,6 +21,7 @@ from fedbound.sim.measure.quantity import Detail, Quantity, training_error
 from fedbound.theory.setting import Setting
 
 _DECLARED = QUANTITIES | UNSTORED
+_EPS = float(np.finfo(np.float64).eps)
 _TAME = 1e100  # beyond it, a product of two measurements could overflow
 
 
@@ -141,6 +142,7 @@ class Observed:
         # Errors add up over the rounds, and a path's probability is a product of N factors.
         factors = s.T / 16, s.N * s.T / 16 * (self.each > self.blocks)
         rounding = training_error("float64", s.Q) * max(factors)
+        rounding += self.each // self.blocks * _EPS  # a mean over the outcomes, added in any order
         return Evidence(
             setting=s,
             values=_Values(self, k),

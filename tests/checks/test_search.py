@@ -180,6 +180,17 @@ def test_the_rounding_of_the_minimiser_refutes_nothing():
     assert judge_instance(lands, parse_config(tables)).verdict == "holds"
 
 
+@pytest.mark.parametrize(("clients", "cohort"), [(3, 2), (3, 1), (2, 1)])
+def test_the_rounding_of_a_sum_over_thousands_of_outcomes_refutes_nothing(clients, cohort):
+    objective = {"shape": "quadratic", "weights": [[1]], "copies": [clients], "gradient_noise": [1]}
+    protocol = {"rounds": 2, "cohort_size": cohort, "local_steps": 2, "local_lr": 1}
+    protocol |= {"clip_norm": 1e30, "noise_multiplier": 0, "sparsity": 0.999}
+    config = parse_config({"dtype": "float64", "objective": objective, "protocol": protocol})
+    off = claim("mine", expectation=True)(lambda m, s: equal(m.cohort_size, s.P * (1 + 1e-9)))
+    assert judge_instance(CLAIMS["protocol-cohort"], config).verdict == "holds"
+    assert judge_instance(off, config).verdict == "refuted"
+
+
 def test_rounding_does_not_excuse_a_count():
     assert searched(lambda m, s: at_most(m.cohort_sum(m.alpha == 1), 0)).verdict == "refuted"
 
