@@ -100,6 +100,16 @@ def test_clients_can_agree_at_the_start_and_nowhere_else():
     assert all(any(s.sigma_g > 0 for s in batch.settings) for batch in found)
 
 
+@pytest.mark.parametrize("uneven", [{"rare": 1e-9, "N": 4096}, {"heavy": 1024, "N": 20}])
+def test_an_instance_for_sampling_has_no_client_that_a_sample_would_miss(uneven):
+    ((plan, drawn),) = plans(mine(), 1)
+    plan = Plans(mine()).settled(
+        plan | {"kinds": 3, "P": 2, "everyone": False, "alike": ""} | uneven
+    )
+    wild, mild = (Batch(mine(), plan, drawn, mild).terms.mass / plan["N"] for mild in (False, True))
+    assert wild.min() < 0.01 < 0.1 < mild.min()
+
+
 def test_making_a_plan_affordable_mostly_keeps_its_randomness():
     search = Search(mine(expectation=True), 0)
     search.budget, large = 3.5, {"T": 8, "Q": 16, "N": 64, "P": 8, "kinds": 2, "noise": False}

@@ -15,11 +15,12 @@ from fedbound.sim.problems.minimum import minimum_of
 from fedbound.sim.problems.terms import Array, Terms, centred
 
 _STEEP = 1024
+_SELDOM = 1 / 16  # clients of one kind in a cohort
 _LENGTHS = "G", "sigma_l", "sigma_g", "zeta_star"  # they grow with the lengths, and L does not
 
 
 def functions(forms: Sequence[Plan], genes: Genes, mild: bool) -> Terms:
-    """`mild` keeps the gradient noise from values so rare that a sample would miss them."""
+    """`mild` leaves out clients, and values of the gradient noise, that a sample would miss."""
     runs = [[*run] for _, run in groupby(range(len(genes)), forms.__getitem__)]
     first, *_ = parts = [_of_form(forms[run[0]], genes[run], mild) for run in runs]
     if len(parts) == 1:
@@ -31,6 +32,10 @@ def functions(forms: Sequence[Plan], genes: Genes, mild: bool) -> Terms:
 
 
 def _of_form(plan: Plan, genes: Genes, mild: bool) -> Terms:
+    mass = np.array(copies(plan), float)
+    mass[0] *= plan["heavy"]
+    if mild and plan["P"] * mass.min() / mass.sum() < _SELDOM:
+        plan = {**plan, "rare": 0, "heavy": min(max(plan["heavy"], 1 / 3), 3)}
     pins, unit = plan["pins"], _unit(plan, genes, mild)
     scale, length = (2 ** (genes[:, PLACES[name]] * plan["scaled"]) for name in ("scale", "width"))
     if "L" in pins:
