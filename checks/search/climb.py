@@ -13,6 +13,7 @@ from fedbound.checks.search import sizes
 from fedbound.checks.search.entrants import first_entrants, newcomer
 from fedbound.checks.search.gaps import NEARLY_TIGHT
 from fedbound.checks.search.island import Aim, Island
+from fedbound.checks.search.mirage import is_mirage
 from fedbound.checks.search.search import Broken, Search
 
 _HEAT = 24  # plans
@@ -106,6 +107,13 @@ def _look_again(search: Search) -> None:
         for island, (config, reading) in search.doubts.items()
         if reading.outcome == "suspect" or (island.score > 1e-3 and reading.surprise > 0.1)
     ]
-    for island, config, reading in sorted(near, key=lambda one: -one[2].surprise)[:_SECOND_LOOKS]:
+    near.sort(key=lambda one: -one[2].surprise)
+    for island, config, reading in near[:_SECOND_LOOKS]:
         sizes.make_exact(search, island)
         search.confirm(island, config, reading, persist=True)
+    # Among many short samples some are unlucky, and one would leave the verdict inconclusive.
+    settled = [island for island, *_ in near[:_SECOND_LOOKS]]
+    for island, (config, reading) in [*search.doubts.items()]:
+        open_case = reading.outcome == "suspect" and island not in settled
+        if open_case and not is_mirage(search, island, reading):
+            search.confirm(island, config, reading, persist=True)

@@ -20,7 +20,7 @@ _EFFORT = 16
 _BATCHES = (1, 16)
 # These cap the chances of a false alarm, and the time spent on a barely false claim.
 MOST_CONFIRMATIONS = 200
-_MOST_LONG_CONFIRMATIONS = 4
+_MOST_LONG_CONFIRMATIONS = 8
 _OVERFLOW = "its numbers leave the range of float64"
 
 

@@ -119,6 +119,7 @@ def first_suspect(declared, **knobs):
 
 def test_a_missed_tail_is_told_from_a_violation_that_only_the_noise_makes():
     assert is_mirage(*first_suspect(TRUE_CLAIMS[0], N=200, P=60, T=3))
+    assert is_mirage(*first_suspect(TRUE_CLAIMS[0], N=2048, P=20, T=3))  # e^2048 overflows
     assert not is_mirage(
         *first_suspect(claim("mine", expectation=True)(without_noise), N=8, P=4, noise=True, d=64)
     )
