@@ -18,7 +18,7 @@ from fedbound.sim.errors import InputError
 from fedbound.sim.files.lock import require_unused
 from fedbound.sim.files.stored_json import write_json
 
-_WORK = 4.5  # times that of a verdict
+_WORK = 4.9  # times that of a verdict
 _MOST_VALUES = 32
 _USUAL_SIZES = 1, 2, 4, 8, 16, 32
 _USUAL_REALS = {"sigma": (0.25, 0.5, 1, 2, 4, 8), "kappa": (1, 0.5, 0.25, 0.125)}
