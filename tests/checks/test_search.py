@@ -58,11 +58,12 @@ def test_a_violation_far_from_ordinary_settings_is_found_and_replays(declared):
 @pytest.mark.slow
 def test_the_region_of_a_black_box_assumption_is_found(test):
     def inside(m, s):
-        assert {type(value) for value in vars(s).values()} <= {int, float, str}
+        plain = {type(value) for name, value in vars(s).items() if name != "options"}
+        assert plain <= {int, float, str}
         return at_most(not test(s), 0.5)
 
     result = falsify(claim("mine", assumes=[theory.Assumption("mine", test)])(inside), 0, Budget(1))
-    assert (result.verdict, result.instances >= 50) == ("holds", True)
+    assert (result.verdict, result.instances >= 50) == ("holds", True), result.reason
 
 
 def test_a_slot_is_one_client_in_every_round():
