@@ -67,7 +67,7 @@ def measures(run: RunFolder) -> pd.DataFrame:
 
 
 def _convergence(run: RunFolder, s: theory.Setting) -> dict[str, Any]:
-    rounds = run.rounds.dropna(subset="grad_norm")
+    rounds = predictions.measured_rows(run)
     rounds = rounds.assign(observed=rounds["grad_norm"] ** 2)
     first_loss = rounds.groupby("replicate")["loss"].first()
     exact = predictions.exact(run).table

@@ -13,6 +13,7 @@ from fedbound.checks.judging import statistics
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.results import Result
 from fedbound.checks.judging.sides import OutOfScope
+from fedbound.checks.judging.stored import measured_rows
 from fedbound.checks.search.experiment import Experiment
 from fedbound.sim.algorithm.draws import RandomDraws
 from fedbound.sim.algorithm.step import Part, Watcher
@@ -67,7 +68,7 @@ def check(claim: Claim, run: RunFolder, s: Setting) -> Result:
     forecast = Forecast.stored(run.config, s, rounds)
     if unmet := claim.unmet(s):
         raise OutOfScope(unmet)
-    if rounds["grad_norm"].isna().all():
+    if (rounds := measured_rows(run, rounds)).empty:
         return Result.of(claim, "inconclusive", reason="not measured; run with measure_every = 1")
     band = forecast.band(Samples.stored(rounds))
     return _result(claim, [band], _WIDEST_STORED, instances=band.draws)

@@ -39,6 +39,7 @@ class Purpose(IntEnum):
     TEST_ROWS = 8
     VALIDATION_ROWS = 9
     STATISTICS = 16
+    CURVES = 32
     OTHER_MESSAGES = 64  # plus a message's place, for its noise
 
 

@@ -114,6 +114,13 @@ class Config(Section):
         description="rounds between whole-population measurements; 0 turns them off. On your own "
         "data the default [follows their cost](performance.md#measuring)",
     )
+    curve_rows: Count | None = Field(
+        default=None,
+        ge=0,
+        description="the most rows behind a point of the [curves](performance.md#curves) outside "
+        "measured rounds; 0 for none. By default it follows their cost, or is 0 if you set "
+        "`measure_every = 0`",
+    )
     measure_path: bool = Field(
         default=False, description="also take exact gradients along local paths, for Eqs. 21 and 22"
     )

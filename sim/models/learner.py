@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +36,14 @@ Rows = Callable[[np.ndarray], Tensor]  # from the data's features to what a mode
 # Numbers in the activations of one pass over rows. A CPU takes more only to get enough rows.
 _AT_ONCE, _MOST_AT_ONCE, _AT_ONCE_ON_GPU = 2**19, 2**22, 2**28
 _ENOUGH_ROWS = 512
+_BELOW_ONE = 1 - 2**-52  # so that rounding cannot put a place beyond the last client
+
+
+class Sample(NamedTuple):
+    """Some training rows, with the weights under which their losses add up to an estimate of f."""
+
+    rows: Tensor
+    weights: Tensor
 
 
 class Learner(Problem):
@@ -172,11 +181,25 @@ class Learner(Problem):
         assert total is not None
         return total
 
-    def evaluate(self, x: Tensor) -> Evaluation:
+    def sample(self, places: Uniforms) -> Sample:
+        """Return the rows at these places of [0, 1), in which each client has an equal stretch.
+
+        Clients weigh the same in f, so uniformly drawn places estimate it without bias.
+        """
+        within, whole = np.modf(places.clip(max=_BELOW_ONE) * self.clients)
+        clients = whole.astype(np.int64)
+        rows = self.drawn_rows(clients, within[:, None, None]).ravel()
+        weights = self.rows_per_label[clients] / len(places)
+        return Sample(upload(rows, self.labels.device), upload(weights, self.labels.device))
+
+    def evaluate(self, x: Tensor, sample: Sample | None = None) -> Evaluation:
+        """Return f and ∇f at each model of x [R, d], or their estimates from a sample."""
+        weights = self._row_weights if sample is None else sample.weights
         loss = x.new_zeros(len(x), dtype=torch.float64)
         gradient = x.new_zeros(x.shape, dtype=torch.float64)
-        for models, rows in self._passes(x, len(self.labels)):
-            batch = self.features[rows], self.labels[rows], self._row_weights[rows]
+        for models, part in self._passes(x, len(weights)):
+            rows = part if sample is None else sample.rows[part]
+            batch = self.features[rows], self.labels[rows], weights[part]
             own_loss, own_gradient = self.weighted_loss(x[models], *batch)
             loss[models] += own_loss
             gradient[models] += own_gradient

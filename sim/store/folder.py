@@ -73,6 +73,7 @@ class Summary(BaseModel):
     constants: dict[str, float | None]
     stochastic: bool | None = None  # whether gradients are random
     notes: list[str] = []  # what was read, and what was left out
+    sampled_curves: str = ""  # says so, if `loss` and `grad_norm` hold estimates from a sample
     algorithm: str = ""  # what sets it apart from DP-FedAvg with BLUR and LUS
     quantities: dict[str, StoredQuantity] = {}
     not_private: str = ""  # why, if it adds noise and still has no finite ε

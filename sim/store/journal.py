@@ -25,6 +25,7 @@ from fedbound.sim.config.settings import recorded
 from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.stored_json import write_json
 from fedbound.sim.files.stored_parquet import write_parquet
+from fedbound.sim.measure.curves import Curves
 from fedbound.sim.models.learner import Learner
 from fedbound.sim.problems.binding import smallest_kept_share
 from fedbound.sim.store import checkpoint, rewind, tensorboard
@@ -153,8 +154,9 @@ class Journal:
         now = time.time()
         times = defaultdict(lambda: now, wall_times(self._folder))
         yield tensorboard.opening_events(self._config, self._problem, times[0])
+        curves = Curves(self._config, self._problem)
         for path, parts in rewind.kept_parts(self._folder, self._saved):
-            rounds = rewind.restate(path, parts["rounds"], self._config, self._epsilons)
+            rounds = rewind.restate(path, parts["rounds"], curves, self._epsilons)
             yield tensorboard.round_events(rounds, parts["clients"], self._declared, times)
 
     def _remove(self, *names: str) -> None:
@@ -182,6 +184,7 @@ def _summary(
         constants={k: v and _finite(v) for k, v in asdict(problem.constants()).items()},
         stochastic=problem.stochastic,
         notes=list(problem.notes),
+        sampled_curves=Curves(config, problem).sampling_note,
         algorithm=run.method.name,
         quantities={name: StoredQuantity.of(quantity) for name, quantity in extra.items()},
         not_private=accounting.not_private,

@@ -20,6 +20,7 @@ from fedbound.sim.compute.devices import full_precision, threads
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.interrupts import uninterrupted
+from fedbound.sim.measure.curves import Curves
 from fedbound.sim.measure.meter import simulate
 from fedbound.sim.measure.quantity import scheduled_detail
 from fedbound.sim.store.journal import Accounting, Journal
@@ -61,12 +62,12 @@ def record_run(
         journal = Journal(folder, config, run, extra, accounting, earlier)
     start = earlier.state if earlier else run.start()
     recorder, detail_at = _Recorder(config, run, folder, journal, start), scheduled_detail(config)
+    curves = Curves(config, problem)
     measured: Measured = {}
     with full_precision(), threads(pool), torch.no_grad() if autograd else torch.inference_mode():
         try:
             for t, cohort, measured, after in simulate(run, detail_at, start, extra):
-                if detail_at(t) or t + 1 == protocol.rounds:
-                    measured |= problem.accuracies(after.x)
+                measured |= curves.measure(t, recorder.state.x, after.x)
                 recorder.add(_Pending(t, cohort, measured, time.time()), after, per_batch)
                 progress.advance()
         except KeyboardInterrupt:

@@ -93,6 +93,8 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
     config = _with_stored_noise(folder, config, stored, summary)
     if "measure_every" not in config.model_fields_set and config.on_own_data:
         config = config.model_copy(update={"measure_every": stored.measure_every})
+    if config.curve_rows is None:
+        config = config.model_copy(update={"curve_rows": stored.curve_rows})
     _require_same_config(folder, config, stored, summary, problem)
     _require_same_inputs(folder, config, summary, problem)
     if summary.status == "diverged":

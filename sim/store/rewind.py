@@ -10,7 +10,8 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import DRAFTS
 from fedbound.sim.files.stored_parquet import read_parquet, write_parquet
-from fedbound.sim.measure.quantity import TABLES, scheduled_detail
+from fedbound.sim.measure.curves import CURVES, Curves
+from fedbound.sim.measure.quantity import TABLES
 from fedbound.sim.store.schema import ACCURACIES, Declared, columns_of, require_whole
 from fedbound.sim.store.stored_tables import RUN_FORMAT, part_paths
 
@@ -53,14 +54,15 @@ def drop_later_parts(folder: Path, rounds_done: int) -> None:
         draft.unlink()
 
 
-def restate(path: Path, rounds: pa.Table, config: Config, epsilons: Sequence[float]) -> pa.Table:
-    """Rewrite what depends on a run's length: the grid of each round's ε, and which is the last."""
-    t, detail_at = rounds["round"].to_numpy(), scheduled_detail(config)
+def restate(path: Path, rounds: pa.Table, curves: Curves, epsilons: Sequence[float]) -> pa.Table:
+    """Rewrite what depends on a run's length: each round's ε, and the points of its curves."""
+    t = rounds["round"].to_numpy()
     span = range(t[0], t[-1] + 1)
-    tested = np.array([bool(detail_at(k)) or k + 1 == config.protocol.rounds for k in span])
     columns = {"epsilon": np.array(epsilons[span.start : span.stop])[t - span.start]}
-    for name in set(ACCURACIES) & set(rounds.column_names):
-        columns[name] = np.where(tested[t - span.start], rounds[name].to_numpy(), np.nan)
+    for names, has in (CURVES, curves.has_loss), (ACCURACIES, curves.has_accuracy):
+        kept = np.array([has(k) for k in span])[t - span.start]
+        for name in set(names) & set(rounds.column_names):
+            columns[name] = np.where(kept, rounds[name].to_numpy(), np.nan)
     if all(np.array_equal(v, rounds[k].to_numpy(), equal_nan=True) for k, v in columns.items()):
         return rounds
     rounds = pa.table({name: columns.get(name, rounds[name]) for name in rounds.column_names})

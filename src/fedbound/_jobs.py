@@ -113,9 +113,9 @@ def _cost_notice(config: Config, every: int, problem: Problem) -> Iterator[str]:
     passes = (1 + problem.stochastic) * problem.clients / config.protocol.cohort_size
     work = problem.clients * problem.gradient_cost * config.protocol.local_steps
     if every != config.measure_every:
-        when = f"once in {every:,} rounds" if every else "in no round"
+        when = f"One round in {every:,}" if every else "No round"
         yield (
-            f"The loss is measured {when}, since that takes a pass over every client. Set "
+            f"{when} measures every client, since that takes training them all. Set "
             "measure_every = 1 for every round, as `check` needs for the convergence theorems."
         )
     elif every and passes > every and work > _NOTICEABLE_WORK:

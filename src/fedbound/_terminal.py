@@ -92,6 +92,8 @@ def show_run(folder: Path) -> None:
     say(f"{folder}: {summary.rounds_done} rounds on {summary.device}, {outcome}")
     if scores := wording.held_out(summary):
         say(f"Test: {scores}")
+    if summary.sampled_curves:
+        say(summary.sampled_curves)
     say(f"Privacy: {wording.privacy(summary)}")
     for line in coverage(config_as_run(folder, summary.settings), summary):
         say(f"  {line}")

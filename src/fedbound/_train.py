@@ -126,6 +126,7 @@ def train(
         run = read_run(folder)
         rounds, clients = run.rounds, run.clients  # while the folder is there
     summary = run.summary
+    sampled = [summary.sampled_curves] if summary.sampled_curves else []
     return Trained(
         models=models,
         rounds=rounds,
@@ -145,7 +146,7 @@ def train(
         class_names=problem.names.classes,
         feature_names=problem.names.features,
         client_names=problem.names.clients,
-        notes=list(dict.fromkeys([*summary.notes, *summary.coverage])),
+        notes=list(dict.fromkeys([*summary.notes, *sampled, *summary.coverage])),
         folder=None if out is None else Path(out),
         _description=problem.description,
     )

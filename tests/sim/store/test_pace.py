@@ -47,7 +47,7 @@ def test_an_extended_run_keeps_its_pace_and_the_model_does_not_depend_on_it(
 ):
     fedbound.run(on_a_table(tmp_path, rounds=12, **began), tmp_path / "a")
     folder = fedbound.run(on_a_table(tmp_path, rounds=13), tmp_path / "a", resume=True)
-    assert read_run(folder).rounds["loss"].count() == measured
+    assert read_run(folder).rounds["alpha_mean"].count() == measured
     other = fedbound.run(on_a_table(tmp_path, rounds=13, measure_every=5), tmp_path / "b")
     assert weights(folder) == weights(other)
 

@@ -74,7 +74,10 @@ def test_tensorboard_has_scalars_histograms_and_hyperparameters_in_one_run(digit
 
 
 def test_unmeasured_values_are_empty_and_no_noise_is_not_private(tmp_path):
-    fedbound.run(digits(rounds=5, measure_every=3, noise_at="server", noise_multiplier=0), tmp_path)
+    fedbound.run(
+        digits(rounds=5, measure_every=3, curve_rows=0, noise_at="server", noise_multiplier=0),
+        tmp_path,
+    )
     rounds = pd.read_parquet(tmp_path / "rounds.parquet")
     assert rounds["loss"].notna().tolist() == [True, False, False, True, False]
     assert rounds["test_accuracy"].notna().tolist() == [True, False, False, True, True]
