@@ -65,8 +65,8 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
     if found is None:
         every = max(1, run.config.protocol.rounds // 20)
         return Diagnosis(
-            f"With measure_every = 0 the logs show only that {_basics(run)}: set measure_every = "
-            f"{every} to see what holds the run back."
+            f"No round measured every client, so the logs show only that {_basics(run)}: set "
+            f"measure_every = {every} to see what holds the run back."
         )
     mean = found.table.mean(skipna=False).to_dict()
     if not all(map(math.isfinite, mean.values())):

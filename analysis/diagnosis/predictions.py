@@ -10,6 +10,7 @@ from fedbound import theory
 from fedbound.analysis.diagnosis.curvature import curvature
 from fedbound.checks.exact.band import Band, Forecast, Samples
 from fedbound.checks.judging.sides import OutOfScope
+from fedbound.checks.judging.stored import measured_rows as measured_rows
 from fedbound.checks.judging.stored import proven_setting as proven_setting
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.papers.blur_lus.descent import step_noise
@@ -46,7 +47,8 @@ def exact(run: RunFolder) -> Exact:
         return Exact(None, str(reason))
     terms, loss, floor = forecast.prediction
     table = pd.DataFrame({"round": range(len(loss)), "grad_sq": terms.total, "loss": loss, **terms})
-    band = forecast.band(Samples.stored(run.rounds)) if run.rounds["loss"].notna().any() else None
+    measured = measured_rows(run)
+    band = forecast.band(Samples.stored(measured)) if len(measured) else None
     for k, name in enumerate(("grad_sq", "loss")):
         table[f"observed_{name}"] = table[f"{name}_margin"] = np.nan
         if band is not None:
@@ -63,7 +65,7 @@ def convergence(run: RunFolder, s: theory.Setting) -> pd.DataFrame:
     Eq. 28 is its bracket, with the constant 1. Without proven constants the repaired theorem
     takes the curvature that the run met, since L·d overstates a network's trace by far.
     """
-    rounds = run.rounds.dropna(subset="grad_norm")
+    rounds = measured_rows(run)
     rounds = rounds.assign(
         grad_sq=rounds["grad_norm"] ** 2, weighted=rounds["alpha_mean"] * rounds["grad_norm"] ** 2
     )

@@ -9,6 +9,7 @@ import pandas as pd
 from fedbound import theory
 from fedbound.analysis.diagnosis.curvature import curvature
 from fedbound.analysis.diagnosis.predictions import estimated
+from fedbound.checks.judging.stored import measured_rows
 from fedbound.sim.store.folder import RunFolder
 
 _MEASURED = theory.SMOOTH, theory.SHARP_STEP
@@ -31,7 +32,7 @@ def sharp(run: RunFolder, s: theory.Setting) -> Sharp:
 
     A network takes the curvature that the run met, and so has no a-priori form.
     """
-    rounds = run.rounds.dropna(subset="grad_norm")
+    rounds = measured_rows(run)
     if rounds.empty:
         return Sharp(pd.DataFrame(), {}, dict.fromkeys(_ASSUMED, "needs measure_every ≥ 1"))
     if estimated(run):

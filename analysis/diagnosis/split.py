@@ -45,7 +45,7 @@ def active_bias_parts(run: RunFolder, s: Setting) -> list[str]:
 
 def late_rounds(run: RunFolder) -> pd.DataFrame:
     """The measured rounds of the second half, or failing that the last measured one."""
-    measured = run.rounds.dropna(subset="grad_norm")
+    measured = predictions.measured_rows(run)
     half = (run.rounds["round"].max() + 1) // 2
     return measured[measured["round"] >= min(half, measured["round"].max())]
 

@@ -64,7 +64,7 @@ def exact_figure(run: RunFolder) -> list[Illustration]:
         "to it exactly; the bias is client drift, and is not drawn while it is negative."
     )
     if band is None:
-        caption += " Nothing was observed: the run has measure_every = 0."
+        caption += " Nothing was observed, since no round was measured."
     elif band.sampled and band.draws >= FEWEST_DRAWS:
         caption += " The band is Student's, at 99.9% for all rounds and for f and ‖∇f‖² at once."
     floors = pd.DataFrame(
@@ -129,7 +129,8 @@ def bounds_figure(run: RunFolder, s: theory.Setting) -> Illustration:
     title = "Convergence, observed and predicted"
     table = predictions.convergence(run, s)
     if table.empty:
-        return Illustration(title, None, "Not measured: the run has measure_every = 0.")
+        why = "The bounds need rounds that measure every client, and this run has none"
+        return Illustration(title, None, f"{why}. To draw them, set measure_every = 1.")
     means = predictions.mean_by_round(table)
     last, estimated = means.iloc[-1], predictions.estimated(run)
     # An estimate has the curvature that the run met in place of L_f, and assumes nothing of L.

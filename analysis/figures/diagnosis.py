@@ -136,8 +136,8 @@ def _bars(panel: Axes, names: list[str], table: pd.DataFrame) -> None:
 
 
 def _course(panel: Axes, run: RunFolder, found: Diagnosis) -> None:
-    rounds = run.rounds.assign(grad_sq=run.rounds["grad_norm"] ** 2)
-    if rounds["grad_sq"].notna().any():
+    rounds = predictions.measured_rows(run).assign(grad_sq=lambda rows: rows["grad_norm"] ** 2)
+    if len(rounds):
         by_round(panel, rounds, "grad_sq", color=BLUE, label="observed ‖∇f‖²")
         if found.terms["bias"] > 1e-4 * (found.total or 0):
             by_round(panel, rounds, "bias_sq", color=ORANGE, ls="--", label="observed bias ‖b‖²")

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from fedbound.checks.judging.lazy import Lazy
 from fedbound.sim.algorithm.problem import Constants
 from fedbound.sim.errors import InputError
 from fedbound.sim.measure.catalogue import OF_OPTIMUM
+from fedbound.sim.measure.curves import CURVES
 from fedbound.sim.measure.for_proofs import UNSTORED
 from fedbound.sim.measure.quantity import TABLES, scheduled_detail
 from fedbound.sim.problems.hull import PRECISION
@@ -29,6 +31,17 @@ def proven_setting(run: RunFolder) -> Setting:
     sizes = summary.clients, summary.parameters, summary.kept_share
     setting = setting_of(run.config, *sizes, constants, summary.algorithm)
     return replace(setting, T=len(run.tables.rounds))
+
+
+def measured_rows(run: RunFolder, rounds: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Return the measured rounds' rows, from `rounds` or else the run's whole table of rounds.
+
+    Only these may be set against the theory. Other rounds can have a loss and a gradient norm too,
+    but those may be estimates from a sample.
+    """
+    rows = (run.rounds if rounds is None else rounds).dropna(subset="grad_norm")
+    every = run.config.measure_every
+    return rows[rows["round"] % every == 0] if every else rows.iloc[:0]
 
 
 def stored_evidence(run: RunFolder, setting: Setting | None = None) -> Evidence:
@@ -98,16 +111,23 @@ def _evidence(run: RunFolder, setting: Setting, tables: StoredTables, width: int
         each = (_Stretch(run, part, width).array(table, name, [name], empty) for part in parts)
         return np.concatenate(list(each), 1)
 
+    measured = np.array([bool(detail_at(t)) for t in tables.rounds])
+
+    def values(name: str) -> NDArray[Any]:
+        """A point of the curves outside a measured round may be an estimate, so it is hidden."""
+        found = column(stored[name], name, np.nan)
+        return np.where(measured[:, None, None], found, np.nan) if name in CURVES else found
+
     clients = column("clients", "client", np.min_scalar_type(-summary.clients).type(-1))[..., 0]
     cohorts = config.protocol.cohorts
     certain = cohorts == "cyclic" or (setting.P == setting.N and cohorts != "replacement")
     return Evidence(
         setting=setting,
-        values=Lazy(stored, lambda name: column(stored[name], name, np.nan)),
+        values=Lazy(stored, values),
         declared=declared,
         noised=bool(setting.sigma or summary.not_private),
         present=clients[..., None] >= 0,
-        measured_rounds=np.array([bool(detail_at(t)) for t in tables.rounds]),
+        measured_rounds=measured,
         weights=np.ones(config.replicates),
         blocks=config.replicates,
         enumerated=certain and _exact_gradients(run),
