@@ -1,4 +1,4 @@
-"""The look of every figure: two panels, colour-blind-safe colours, lines with bands."""
+"""The look of every figure: a row of panels, colour-blind-safe colours, lines with bands."""
 
 import base64
 import io
@@ -19,17 +19,24 @@ _MOST_POINTS = 1000
 
 
 @contextmanager
-def two_panels() -> Iterator[tuple[Figure, Axes, Axes]]:
+def panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
+    """Give a figure with a row of panels, and add their legends once they are drawn."""
     with sns.axes_style("whitegrid"), sns.plotting_context("notebook", font_scale=0.85):
         figure = Figure(figsize=(10.5, 4.1), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        yield figure, left, right
-        for panel in left, right:
+        row = list(figure.subplots(1, count))
+        yield figure, row
+        for panel in row:
             _ground_bands(panel)
             if panel.get_legend_handles_labels()[0]:
                 panel.legend(
                     loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False
                 )
+
+
+@contextmanager
+def two_panels() -> Iterator[tuple[Figure, Axes, Axes]]:
+    with panels(2) as (figure, (left, right)):
+        yield figure, left, right
 
 
 def _ground_bands(panel: Axes) -> None:

@@ -1,5 +1,7 @@
 """A run's figures, each with a caption computed from the same numbers."""
 
+from typing import Any
+
 import numpy as np
 
 from fedbound import theory
@@ -14,12 +16,24 @@ from fedbound.analysis.figures.plotting import (
     ORANGE,
     RED,
     by_round,
+    panels,
     two_panels,
 )
 from fedbound.analysis.figures.privacy import run_privacy
 from fedbound.analysis.figures.state import state_figures
 from fedbound.analysis.figures.updates import Updates
+from fedbound.sim.measure.curves import CURVES
 from fedbound.sim.store.folder import RunFolder
+
+_TRAINING_PANELS: dict[str, dict[str, Any]] = {
+    "loss": {"title": "Loss at the start of each round", "ylabel": "f"},
+    "grad_norm": {"title": "Gradient at the start of each round", "ylabel": "‖∇f‖"},
+    "test_accuracy": {
+        "title": "Accuracy on held-out rows",
+        "ylabel": "share correct",
+        "ylim": (0, 1),
+    },
+}
 
 
 def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
@@ -93,18 +107,29 @@ def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
 
 
 def _training(run: RunFolder) -> Illustration:
-    rounds = run.rounds
-    if rounds["loss"].isna().all():
-        return Illustration("Training", None, "Not measured: the run has measure_every = 0.")
-    with two_panels() as (figure, left, right):
-        by_round(left, rounds, "loss", color=BLUE)
-        left.set(title="Loss at the start of each round", ylabel="f")
-        if rounds["test_accuracy"].notna().any():
-            by_round(right, rounds, "test_accuracy", color=BLUE)
-            right.set(title="Accuracy on held-out rows", ylabel="share correct", ylim=(0, 1))
-        else:
-            by_round(right, rounds, "grad_norm", color=BLUE)
-            right.set(title="Gradient at the start of each round", ylabel="‖∇f‖")
-    shown = rounds[["replicate", "round", "loss", "grad_norm", "test_accuracy"]]
-    data = predictions.mean_by_round(shown.dropna(subset="loss").dropna(axis=1, how="all"))
-    return Illustration("Training", figure, "Means over the replicates.", data=data)
+    """Draw the loss, the gradient's norm and, if it was taken along the way, the test accuracy."""
+    rounds, note = run.rounds.dropna(subset="loss"), run.summary.sampled_curves
+    if rounds.empty:
+        why = "This run stored no loss by round. A new run does, if it leaves measure_every out."
+        return Illustration("Training", None, why)
+    curves = [*CURVES]
+    tested = run.rounds.dropna(subset="test_accuracy")["round"].nunique()
+    curves += ["test_accuracy"] * (tested >= min(2, len(run.tables.rounds)))
+    exact = predictions.mean_by_round(predictions.measured_rows(run))
+    with panels(len(curves)) as (figure, row):
+        for panel, name in zip(row, curves, strict=True):
+            sampled = bool(note) and name in CURVES
+            label = "estimated from a sample" if sampled else None
+            by_round(panel, run.rounds, name, color=BLUE, label=label)
+            if sampled and len(exact):
+                panel.plot(exact["round"] + 1, exact[name], "o", color=ORANGE, label="exact")
+            panel.set(**_TRAINING_PANELS[name])
+    caption = "Means over the replicates."
+    if note:
+        caption += (
+            f" {note} The squared norm is corrected for the sample's variance, and is drawn as 0 "
+            "where the sample cannot tell it from 0. No verdict or diagnosis rests on an estimate "
+            "from this sample."
+        )
+    shown = rounds[["replicate", "round", *CURVES, "test_accuracy"]].dropna(axis=1, how="all")
+    return Illustration("Training", figure, caption, data=predictions.mean_by_round(shown))
