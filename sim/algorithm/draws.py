@@ -1,13 +1,14 @@
 """All randomness, derived from (seed, round, purpose) and never from global state.
 
-With a secret, that takes the seed's place for the noise and the cohorts.
+With a secret, that takes the seed's place for the sum's noise and for the cohorts.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -102,6 +103,19 @@ class Draws(ABC):
     @abstractmethod
     def noise(self, t: int, slots: int, message: int, width: int) -> Callable[[Block], Tensor]:
         """Standard normal numbers [R, slots, width], to be taken block by block, in order."""
+
+    def tied_to(self, *values: Tensor) -> Self:
+        """Return these draws with their secret, if they have one, tied to the given values."""
+        return self if self.secret is None else self._with(self.secret.tied_to(*values))
+
+    def public(self) -> Self:
+        """Return these draws without their secret, for what is only measured."""
+        return self._with(None)
+
+    def _with(self, secret: Secret | None) -> Self:
+        other = copy.copy(self)
+        other.secret = secret
+        return other
 
     def for_problem(
         self, t: int, purpose: Purpose, block: Block, clients: Indices

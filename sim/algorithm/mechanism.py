@@ -51,7 +51,11 @@ def noise_shares(present: Tensor, scale: Value) -> Tensor:
 
 
 class Sums:
-    """A round's sum of each message, block by block. In a private run members weigh the same."""
+    """A round's sum of each message, block by block. In a private run members weigh the same.
+
+    Secret noise is derived from the sum that it hides, so it is always drawn once the sum is known.
+    Each client's share is then a separate draw with the same law, which is only measured.
+    """
 
     def __init__(
         self, method: Method, draws: Draws, now: Now, present: Tensor, widths: Mapping[str, int]
@@ -66,7 +70,11 @@ class Sums:
         }
         self._shares = None
         if method.noise_at == "clients" and UPDATE in self._scales:
-            self._shares = noise_shares(present, self._scales.pop(UPDATE)).to(now.x.dtype)
+            self._shares = noise_shares(present, self._scales[UPDATE]).to(now.x.dtype)
+            if draws.secret is None:
+                del self._scales[UPDATE]  # the clients' shares add up to the sum's noise
+            else:
+                draws = draws.public()
             self._standard = draws.noise(now.round, present.shape[1], 0, now.x.shape[1])
 
     def client_noise(self, block: Block) -> Tensor | None:
@@ -93,9 +101,11 @@ class Sums:
         """The mean update, its noise, and every noisy mean. The divisor is the public P."""
         size, noises = self._now.cohort_size, {UPDATE: self._noise}
         whole = Block(slice(0, len(self._noise)), slice(0, 1))
+        scales = (torch.as_tensor(scale, dtype=torch.float64) for scale in self._scales.values())
+        draws = self._draws.tied_to(*self._totals.values(), *scales)
         for k, (name, total) in enumerate(self._totals.items()):
             if name in self._scales:
-                standard = self._draws.noise(self._now.round, 1, k, total.shape[1])
+                standard = draws.noise(self._now.round, 1, k, total.shape[1])
                 noises[name] = standard(whole)[:, 0] * self._scales[name]
         noisy = {name: t / size + noises.get(name, 0) / size for name, t in self._totals.items()}
         return self._totals[UPDATE] / size, noises[UPDATE] / size, noisy

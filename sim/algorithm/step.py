@@ -59,7 +59,8 @@ class Watcher:
 
 
 def step(run: "Simulator", state: State, watcher: Watcher) -> Round:
-    method, now, cohort = run.method, run.now(state), run.draws.cohort(state.rounds_done)
+    method, now = run.method, run.now(state)
+    cohort = run.draws.tied_to(state.x).cohort(state.rounds_done)
     watcher.begin(state, now, cohort)
     present, changes = upload(cohort.present, now.x.device), []
     counts = cohort.weights(run.problem, method)
