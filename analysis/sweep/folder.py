@@ -16,7 +16,7 @@ from fedbound.sim.errors import FolderBusy, InputError
 from fedbound.sim.files.lock import locked, require_unused
 from fedbound.sim.files.stored_json import read_json, write_json
 from fedbound.sim.files.stored_parquet import read_parquet, write_parquet
-from fedbound.sim.store import resume
+from fedbound.sim.store.folder import Summary, read_summary
 
 GRID, RESULTS, TRIALS = "sweep.json", "results.parquet", "tuning.parquet"
 
@@ -43,12 +43,17 @@ def is_sweep(folder: Path) -> bool:
     return (folder / GRID).is_file()
 
 
-def began_pooled(folder: Path) -> bool:
-    """Whether the first release began it. Then every point has its split, so that they compare."""
+def first_run(folder: Path) -> Summary | None:
+    """The summary of one of the sweep's points, or None if none has begun."""
     for config in *folder.glob("*/config.toml"), *folder.glob("tuning/*/config.toml"):
         with suppress(InputError):  # a damaged point fails by itself
-            return resume.began_pooled(config.parent)
-    return False
+            return read_summary(config.parent)
+    return None
+
+
+def began_pooled(folder: Path) -> bool:
+    """Whether the first release of fedbound began the sweep, so that its ε is void."""
+    return (summary := first_run(folder)) is not None and summary.pooled
 
 
 def read_sweep(folder: Path) -> SweepFolder:
@@ -86,6 +91,11 @@ def held(folder: Path, grid: Grid) -> Iterator[None]:
     """`folder` as this grid's. If no point so much as starts, nothing is left in the way."""
     if not is_sweep(folder):
         require_unused(folder)
+    elif began_pooled(folder):
+        raise InputError(
+            f"the sweep in {folder} was made by the first release of fedbound, and cannot be "
+            "resumed. `report` still opens it. Run its config into a new folder."
+        )
     is_new = not folder.exists()
     try:
         with locked(folder):

@@ -86,8 +86,6 @@ class Examiner:
 
     def settle(self, experiment: Experiment) -> Reading:
         reading = self.look(experiment)[0]
-        if reading.method == "path by path" and reading.outcome == "kept":
-            return self.look(experiment, chosen=False)[0]  # as the first release drew its paths
         return self.confirm(experiment, reading) if reading.method == "sampled" else reading
 
     def _measure(

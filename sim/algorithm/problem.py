@@ -122,8 +122,6 @@ class Problem(ABC):
     names = Names([], [], [])
     named_clients = False  # whether they are the data's own users
     keys: Keys | None = None  # of the clients' own draws; None if they share their streams
-    pooled = False  # whether it follows the first release's rules, to go on with a run of it
-    converted = False  # whether a user's module gets its rows as a built-in one does, likewise
     inferred: Sequence[str] = ()  # what all users' rows settled together
     statistics_noise: float | None = None  # the multiplier of those that its rows are scaled by
 

@@ -24,14 +24,12 @@ class Deal(NamedTuple):
     keys: by_name.Keys | None = None  # if each client has draws of its own
 
 
-def deal(
-    source: Source, labels: NDArray[Any], spec: Data, seed: int, pooled: bool, notes: list[str]
-) -> Deal:
-    """Named clients are held out, or hold out their rows, each by its own id unless `pooled`."""
+def deal(source: Source, labels: NDArray[Any], spec: Data, seed: int, notes: list[str]) -> Deal:
+    """Named clients are held out, or hold out their rows, each by its own id."""
     total = len(labels)
     rows = total - source.test_rows
     rng = generator(seed, 0, Purpose.PROBLEM)
-    by_user = source.clients is not None and not pooled
+    by_user = source.clients is not None
     has_split = source.has_test_split if by_user else source.test_rows > 0
     share = 0 if has_split else spec.test_fraction
 
@@ -60,8 +58,7 @@ def deal(
         dealt = _by_partition(labels[:rows], round(share * rows), spec, rng, notes)
     else:
         dealt = _by_name(source.clients, rows, spec, notes)
-        if by_user:
-            dealt = dealt._replace(keys=by_name.keys_of(dealt.client_names))
+        dealt = dealt._replace(keys=by_name.keys_of(dealt.client_names))
         test = spare(dealt, share, round(share * rows), Purpose.TEST_ROWS)
         if share and not whole_users and (np.bincount(dealt.owners) * (1 - share) < 1 - 1e-9).any():
             notes.append("Left each client a training row, whatever data.test_fraction asks.")

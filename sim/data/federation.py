@@ -120,13 +120,7 @@ class Federation:
         ]
 
 
-def load_federation(
-    spec: Data, seed: int, pooled: bool = False, model: Model = _USUAL
-) -> Federation:
-    """`pooled` is for runs that the first release began, whose ε does not hold.
-
-    It takes ids as they are spelt, and draws for all users from shared streams.
-    """
+def load_federation(spec: Data, seed: int, model: Model = _USUAL) -> Federation:
     notes: list[str] = []
     # The imports below take a second that objectives do not need.
     if spec.source == DIGITS:
@@ -134,12 +128,11 @@ def load_federation(
 
         pixels, labels = load_digits(return_X_y=True)
         source = Source(pixels / 16, LabelCells(labels, "digit {}".format))
-        # Stored runs depend on each client's rows staying in the order that they were drawn.
-        return _federation(source, spec, model, seed, pooled, notes, file_order=False)
+        return _federation(source, spec, model, seed, notes)
     from fedbound.sim.data.reader import read_path
 
     with within_memory(spec.source):
-        return _federation(read_path(spec, notes), spec, model, seed, pooled, notes)
+        return _federation(read_path(spec, notes), spec, model, seed, notes)
 
 
 def federation_from_memory(spec: Data, seed: int, given: Any, model: Model = _USUAL) -> Federation:
@@ -148,7 +141,7 @@ def federation_from_memory(spec: Data, seed: int, given: Any, model: Model = _US
 
     notes: list[str] = []
     with within_memory(spec.source):
-        return _federation(read_memory(spec, given, notes), spec, model, seed, False, notes)
+        return _federation(read_memory(spec, given, notes), spec, model, seed, notes)
 
 
 def _federation(
@@ -156,9 +149,7 @@ def _federation(
     spec: Data,
     model: Model,
     seed: int,
-    pooled: bool,
     notes: list[str],
-    file_order: bool = True,
 ) -> Federation:
     require_no_gap(source.first_gap, spec.missing)
     labels, names, inferred = read_labels(source.labels, spec, model, notes)
@@ -170,14 +161,15 @@ def _federation(
     if spec.client_column == "" and source.clients is not None:
         notes.append("Ignored the source's own clients, since data.client_column is empty.")
         source = replace(source, clients=None)
-    if source.clients is not None and not (pooled or spec.exact_ids):
+    if source.clients is not None and not spec.exact_ids:
         source = with_one_id_each(source, spec.source, notes)
     if not source.columns and (keys := [f"data.{k}" for k in TABLE_KEYS if getattr(spec, k)]):
         notes.append(f"Ignored {', '.join(keys)}, since the source is not a table.")
     split_seed = seed if spec.split_seed is None else spec.split_seed
-    dealt = deal(source, labels, spec, split_seed, pooled, notes)
+    dealt = deal(source, labels, spec, split_seed, notes)
     train, owners, test, held = dealt.train, dealt.owners, dealt.test, dealt.validation
-    train = train[np.lexsort((train, owners)) if file_order else np.argsort(owners, kind="stable")]
+    # The digits stay in the order of their deal, on which every seeded run on them depends.
+    train = train[np.lexsort((owners,) if spec.source == DIGITS else (train, owners))]
     if names and (
         unseen := [names[k] for k in np.setdiff1d(labels[test], labels[train]) if k >= 0]
     ):

@@ -82,12 +82,11 @@ def fit(
 
 
 def fit_as_built_in(module: nn.Module, data: Federation, dtype: torch.dtype) -> Fit:
-    """Also for a stored run that began before users' modules got their rows as given."""
-    manner = Manner(casts_indices=True, keeps_padding=False)
+    """A built-in module takes floats, with an image's channels first."""
     module, rows = module.to(dtype), partial(as_tensor, dtype=dtype)
-    returned = _tried(module, rows(_sample(data)), _Form(True, dtype, True))
+    returned = _tried(module, rows(_sample(data)), _Form(True, dtype))
     task = Classification(returned.shape[-1]) if data.class_names else Regression()
-    return Fit(module, data, rows, task, manner)
+    return Fit(module, data, rows, task, Manner())
 
 
 def _sample(data: Federation) -> np.ndarray:

@@ -16,7 +16,7 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 class Trainable:
-    def __init__(self, module: nn.Module, keeps_padding: bool):
+    def __init__(self, module: nn.Module):
         named = trained_parameters(module)
         size = sum(p.numel() for p in named.values())
         if not size:
@@ -30,7 +30,7 @@ class Trainable:
             raise InputError(
                 f"the model's {odd[0]!r} is complex or sparse. Store it as real numbers."
             )
-        rows = _padding_rows(module) if keeps_padding else {}
+        rows = _padding_rows(module)
         self._padding = {
             name: (row, p.detach()[row, None].clone())
             for name, p in named.items()

@@ -18,7 +18,6 @@ class Manner(NamedTuple):
     output: str | int | None = None  # which of its outputs, if it has several
     resting: frozenset[str] = frozenset()  # the layers that stay in eval mode while it trains
     casts_indices: bool = False  # whether floats become integers where they enter an embedding
-    keeps_padding: bool = True
 
 
 class WorkingCopy:
@@ -26,7 +25,7 @@ class WorkingCopy:
 
     def __init__(self, original: nn.Module, manner: Manner, device: torch.device):
         self.module, self._manner = copied(original).to(device), manner
-        self.trainable = Trainable(self.module, manner.keeps_padding)
+        self.trainable = Trainable(self.module)
         self.trained = trained_parameters(self.module)
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
         if manner.casts_indices:

@@ -40,23 +40,19 @@ def build_problem(
     module: nn.Module | None = None,
     loss: Loss | None = None,
     device: torch.device | None = None,
-    pooled: bool = False,
-    converted: bool = False,
     statistics: Statistics | None = None,
     data: Federation | None = None,
 ) -> Problem:
     """`rows`, `module` and `loss` are what the config's names for objects in memory stand for.
 
-    `pooled`, `converted` and `statistics` are those of a stored run that is to go on. `data` is
-    the source, if it has been read and dealt.
+    `statistics` are those of a stored run that is to go on. `data` is the source, if it has been
+    read and dealt.
     """
     device = device or find_device(config.device)
     dtype = getattr(torch, config.dtype)
     problem: Problem
     if config.objective is not None:
-        problem = objective_problem(config, device)
-        problem.pooled = pooled
-        return problem
+        return objective_problem(config, device)
     assert config.data is not None
     model = config.model or Model()
     for name, given in (config.data.source, rows), (model.kind, module), (model.loss or "", loss):
@@ -64,7 +60,7 @@ def build_problem(
             raise InputError(f"{name} was given to fedbound.train, and is not stored; name a file.")
     if rows is not None:
         data = federation_from_memory(config.data, config.seed, rows, model)
-    data = data or load_federation(config.data, config.seed, pooled, model)
+    data = data or load_federation(config.data, config.seed, model)
     data, statistics = scaled(config, data, statistics)
     notes: list[str] = []
     if loss is None and model.loss is not None:
@@ -73,7 +69,7 @@ def build_problem(
         problem, found = _dense(config, model, data, dtype, device), None
     else:
         with seeded(int(generator(config.seed, 0, Purpose.START).integers(2**63)), device):
-            found = _fit(config, model, data, module, converted, notes)
+            found = _fit(config, model, data, module, notes)
             loss = None if loss is None else on_given_signs(loss, found, notes)
             by_hand = model.kind == "cnn" and loss is None and device.type == "cpu"
             network = Convolutional if by_hand and config.engine != "vmap" else Network
@@ -81,7 +77,7 @@ def build_problem(
             problem = network(
                 found, loss, config.protocol.batch_size, dtype, device, config.engine != "vmap"
             )
-            data, problem.converted = found.data, converted
+            data = found.data
         if problem.unbatchable and config.engine != "loop":
             if config.engine != "auto":
                 raise InputError(
@@ -102,7 +98,7 @@ def build_problem(
         if statistics.label and statistics.label.spread:
             problem.loss_unit = statistics.label.spread[0] ** 2
     size = f"Model: {model.kind}, with {len(problem.start):,} parameters to train"
-    problem.notes, problem.pooled = [*data.describe(), size, *notes], pooled
+    problem.notes = [*data.describe(), size, *notes]
     return problem
 
 
@@ -118,7 +114,6 @@ def _fit(
     model: Model,
     data: Federation,
     module: nn.Module | None,
-    converted: bool,
     notes: list[str],
 ) -> Fit:
     dtype = getattr(torch, config.dtype)
@@ -130,9 +125,6 @@ def _fit(
         made = copied(module) if module is not None else _made(model.kind, factory, shape, data)
         return made.double() if dtype == torch.float64 and not _is_double(made) else made
 
-    if converted:
-        data = data.in_usual_form()
-        return fit_as_built_in(make(data.features.shape[1:]), data, dtype)
     # A factory that asks for the shape builds on what it is told, and has been told an image's.
     told = factory is not None and not inspect.signature(factory).parameters.keys().isdisjoint(
         _SHAPE

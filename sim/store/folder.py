@@ -65,7 +65,7 @@ class Summary(BaseModel):
     device: str
     gpu: str | None = None  # its model, on which the draws depend
     since_round: int = 0  # the first that ran on this device with these versions
-    fingerprints: dict[str, str] | None = None  # of the data, a user's model, and the key
+    fingerprints: dict[str, str] = {}  # of the data, a user's model, and the key
     settings: dict[str, str] = {}  # what config.toml must still say
     clients: int = Field(ge=1, lt=2**63)
     parameters: int = Field(ge=1, lt=2**63)
@@ -86,8 +86,6 @@ class Summary(BaseModel):
     statistics_epsilon: float | None = None  # what they would cost alone; `epsilon` includes them
     # Whether users' draws came from shared streams. The first release's did, and it says nothing.
     pooled: bool = True
-    # Whether a user's module got its rows as a built-in one does, as in every run that is silent.
-    converted: bool = True
     named_clients: bool | None = None  # whether the clients are the data's own users
     secret_noise: bool = False
     taken_as_public: list[str] = []  # what all users' rows settled together, besides N

@@ -29,7 +29,7 @@ from fedbound.sim.measure.curves import Curves
 from fedbound.sim.models.learner import Learner
 from fedbound.sim.problems.binding import smallest_kept_share
 from fedbound.sim.store import checkpoint, rewind, tensorboard
-from fedbound.sim.store.coverage import coverage, why_void
+from fedbound.sim.store.coverage import coverage
 from fedbound.sim.store.event_file import append_events, replace_events, wall_times
 from fedbound.sim.store.fingerprint import fingerprints
 from fedbound.sim.store.folder import (
@@ -197,8 +197,7 @@ def _summary(
         statistics_epsilon=_finite(accounting.statistics_epsilon)
         if problem.statistics_noise
         else None,
-        pooled=problem.pooled,
-        converted=problem.converted,
+        pooled=False,
         named_clients=problem.named_clients,
         secret_noise=secret is not None,
         taken_as_public=list(problem.inferred),
@@ -212,8 +211,6 @@ def _summary(
             versions = ", ".join(map(" ".join, old.versions.items()))
             where = f"on {old.gpu or old.device}, with {versions}"
             summary.notes.append(f"Before round {old.rounds_done} it ran {where}.")
-    if (void := why_void(config, summary)) and void not in summary.notes:
-        summary.notes.append(void)
     return summary
 
 

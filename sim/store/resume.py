@@ -1,35 +1,27 @@
 """Whether a stored run may go on under a config, and from where. Nothing here writes."""
 
-import math
 import reprlib
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.algorithm.state import State
-from fedbound.sim.compute.devices import full_precision
 from fedbound.sim.config.assemble import own_algorithm
-from fedbound.sim.config.data import DIGITS
-from fedbound.sim.config.run import MODEL_KINDS, Config
+from fedbound.sim.config.run import Config
 from fedbound.sim.config.settings import config_as_run, settings
 from fedbound.sim.data.preprocessing import STATISTICS_FORMAT, Statistics
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.stored_json import read_json
-from fedbound.sim.files.stored_parquet import read_parquet
-from fedbound.sim.measure.meter import simulate
-from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.problems.binding import prepare
 from fedbound.sim.store.checkpoint import read_checkpoint
 from fedbound.sim.store.fingerprint import IMPORTS, fingerprints
-from fedbound.sim.store.folder import RUN_FORMAT, STATISTICS, Summary, read_summary
+from fedbound.sim.store.folder import STATISTICS, Summary, read_summary
 from fedbound.sim.store.key_file import KEY_FILE, read_secret
-from fedbound.sim.store.stored_tables import part_path
 
 _DRAWING = "fedbound", "torch", "numpy"  # the libraries on which a run's draws depend
 _SECRET_DRAWING = *_DRAWING, "randomgen"
@@ -49,14 +41,14 @@ class Earlier(NamedTuple):
     secret: Secret | None
 
 
-def began_pooled(folder: Path) -> bool:
-    """Whether the first release began a run here. It goes on by that release's rules."""
-    return _has_begun(folder) and read_summary(folder).pooled
-
-
-def began_converted(folder: Path) -> bool:
-    """Whether the run here gave a user's module its rows as a built-in one gets them."""
-    return _has_begun(folder) and read_summary(folder).converted
+def require_resumable(folder: Path) -> None:
+    """Refuse a run of the first release, whose ε is void. It still opens for other commands."""
+    if _has_begun(folder) and read_summary(folder).pooled:
+        raise InputError(
+            f"the run in {folder} was made by the first release of fedbound, and cannot be "
+            "resumed, since it drew for all users together. `check` and `report` still open it. "
+            "Run its config into a new folder."
+        )
 
 
 def began_with(folder: Path) -> Statistics | None:
@@ -106,22 +98,15 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
     state = read_checkpoint(folder, problem, start)
     planned = summary.rounds_done if summary.status == "complete" else stored.protocol.rounds
     finished = summary.status == "complete" and state.rounds_done == config.protocol.rounds
-    # A run without fingerprints is from a release that wrote its summary only as it stopped.
-    unknown = summary.fingerprints is None and summary.status != "complete"
-    if unknown:
-        state = start
-    elif not state.rounds_done <= summary.rounds_done <= stored.protocol.rounds:
+    if not state.rounds_done <= summary.rounds_done <= stored.protocol.rounds:
         raise InputError(f"{folder}: summary.json does not match the other files. Restore it.")
     change = _changed_environment(summary, problem)
-    if not finished and summary.fingerprints is None:
-        _require_same_problem(folder, config, summary, problem, state)
-        _require_same_first_round(folder, config, summary, problem)
-    if unknown or state.rounds_done < summary.rounds_done:
+    if state.rounds_done < summary.rounds_done:
         _require_same_draws(folder, summary, state, change)
     target = summary.target_epsilon if config.protocol.rounds == planned else None
     secret = None
     if config.secret and not finished:
-        secret = read_secret(folder, (summary.fingerprints or {}).get(KEY_FILE))
+        secret = read_secret(folder, summary.fingerprints.get(KEY_FILE))
     return Earlier(summary, state, config, target, finished, change is not None, secret)
 
 
@@ -150,7 +135,7 @@ def _require_same_config(
     folder: Path, config: Config, stored: Config, summary: Summary, problem: Problem
 ) -> None:
     new, old = settings(config), settings(stored)
-    free = set(summary.fingerprints or ()) & set(fingerprints(config, problem))
+    free = set(summary.fingerprints) & set(fingerprints(config, problem))
     if config.protocol.rounds > stored.protocol.rounds:
         _require_open_ended(folder, config, stored)
         free.add("protocol.rounds")
@@ -198,59 +183,13 @@ def _require_same_inputs(folder: Path, config: Config, summary: Summary, problem
     names = settings(config)
     for part, digest in fingerprints(config, problem).items():
         key = part.removesuffix(IMPORTS)
-        unknown = None if key == part else digest  # older runs did not record the imports
-        if summary.fingerprints is not None and summary.fingerprints.get(part, unknown) != digest:
+        if summary.fingerprints.get(part) != digest:
             kinds = {"data.source": "rows", "model.kind": "code or starting weights"}
             what = kinds.get(part, "code" if key == part else "imported code")
             raise InputError(
                 f"{key} ({names[key]}) has changed: it gives other {what} than the run in "
                 f"{folder} had. Restore it, {_ANEW}."
             )
-
-
-def _require_same_problem(
-    folder: Path, config: Config, summary: Summary, problem: Problem, state: State
-) -> None:
-    """Without fingerprints, the config alone must fix the problem, and give the stored loss."""
-    own_model = config.model is not None and config.model.kind not in MODEL_KINDS
-    if own_model or (config.data is not None and config.data.source != DIGITS):
-        raise InputError(
-            f"the run in {folder} stored no fingerprint of its "
-            f"{'model.kind' if own_model else 'data.source'}, which may have changed since. "
-            "Run into a new folder."
-        )
-    if summary.final_loss is not None and state.rounds_done == summary.rounds_done:
-        with torch.no_grad():
-            loss = float(problem.loss(state.x).mean())
-        if not math.isclose(loss, summary.final_loss, rel_tol=1e-4):
-            raise InputError(
-                f"the models in {folder} have a loss of {loss:.6g} here, not the stored "
-                f"{summary.final_loss:.6g}, so the problem has changed. Run into a new folder."
-            )
-
-
-def _require_same_first_round(
-    folder: Path, config: Config, summary: Summary, problem: Problem
-) -> None:
-    """Without a record of the settings, this is what shows an edit of config.toml."""
-    if not (path := part_path(folder, "rounds", 0)).exists():
-        return
-    stored = read_parquet(path, RUN_FORMAT).slice(0, config.replicates).to_pydict()
-    with full_precision(), torch.no_grad():
-        again = next(simulate(prepare(config, problem), lambda _: Detail.BASIC)).measured
-    same_noise = summary.device == str(problem.start.device)
-    names = ["cohort_size", "aggregate_norm", *["noise_norm", "step_norm"] * same_noise]
-    differs = [
-        name
-        for name in names
-        if len(stored.get(name, ())) != config.replicates
-        or not np.allclose(again[name].cpu(), stored[name], rtol=1e-4, atol=0)
-    ]
-    if differs or summary.noise_multiplier not in (None, config.protocol.sigma):
-        raise InputError(
-            f"{folder / 'config.toml'} does not give the stored first round here, so it or the "
-            f"draws have changed. Restore it, {_ANEW}."
-        )
 
 
 def _changed_environment(summary: Summary, problem: Problem) -> str | None:

@@ -51,13 +51,11 @@ def run(
 
     from fedbound._jobs import simulate
     from fedbound.sim.problems.build import build_problem
-    from fedbound.sim.store.resume import began_converted, began_pooled, began_with
+    from fedbound.sim.store.resume import began_with, require_resumable
 
     try:
-        if pooled := began_pooled(Path(out)):
-            parsed = parsed.seeded()
-        converted, statistics = began_converted(Path(out)), began_with(Path(out))
-        problem = build_problem(parsed, pooled=pooled, converted=converted, statistics=statistics)
+        require_resumable(Path(out))
+        problem = build_problem(parsed, statistics=began_with(Path(out)))
         simulate(parsed, problem, Path(out), progress, resume)
     except InputError as error:
         raise type(error)(f"{origin}: {error}") from None

@@ -21,7 +21,6 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.errors import FolderBusy, InputError
 from fedbound.sim.problems.build import build_problem
 from fedbound.sim.store.folder import read_run
-from fedbound.sim.store.resume import began_converted
 
 _PATIENCE = 60  # seconds, for a worker that was given up for lost to let go of its folder
 
@@ -51,7 +50,7 @@ def run_sweep(
     if not any(one.config for one in first):
         raise InputError(first[0].error)
     with stored.held(folder, grid), _workers(first, folder, workers, scheduler, progress) as pool:
-        batch = _Batch(folder.absolute(), pool, progress, stored.began_pooled(folder))
+        batch = _Batch(folder.absolute(), pool, progress)
         if not grid.tuned:
             return stored.write_table(folder / stored.RESULTS, table(grid, batch.run(first)))
         tried = batch.run(first, "tuning")
@@ -86,7 +85,6 @@ class _Batch:
     folder: Path
     workers: Workers
     progress: bool
-    pooled: bool
 
     def run(self, points: Sequence[Point], inside: str = "") -> list[Outcome]:
         """Points with equal configs are one run. Raises InputError if no run gets through."""
@@ -98,7 +96,7 @@ class _Batch:
                 _jobs.say(self.progress, f"Failed: {point.label}: {point.error}")
             elif (digest := point.digest) not in jobs:
                 name = names.setdefault(digest, point.folder_name)
-                jobs[digest] = partial(_run_point, point.config, parent / name, self.pooled)
+                jobs[digest] = partial(_run_point, point.config, parent / name)
                 labels[digest] = point.label
         digests, ended = list(jobs), dict[str, pd.DataFrame | str]()
         with _jobs.bar("Tuning" if inside else "Running points", len(jobs), self.progress) as bar:
@@ -120,11 +118,11 @@ class _Batch:
         ]
 
 
-def _run_point(config: Config, folder: Path, pooled: bool) -> pd.DataFrame:
+def _run_point(config: Config, folder: Path) -> pd.DataFrame:
     """On a worker. A finished run is only read, once its data is seen to be the same."""
     # Once set, the pace of measuring no longer follows a point's sizes, so all points share it.
     config = config.model_copy(update={"measure_every": config.measure_every})
-    problem = build_problem(config, pooled=pooled, converted=began_converted(folder))
+    problem = build_problem(config)
     simulate = partial(_jobs.simulate, config, problem, folder, False, resume=True)
     for _ in range(_PATIENCE):
         with suppress(FolderBusy):

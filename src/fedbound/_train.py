@@ -35,15 +35,9 @@ _TABLE_OF = {
 
 
 class RunPrivacy(Privacy):
-    """A run's guarantee, with what it covers. It equals any guarantee of the same figures."""
+    """A run's guarantee, with what it covers."""
 
     coverage: list[str]
-
-    def __eq__(self, other: object) -> bool:
-        figures = set(Privacy.model_fields)
-        return isinstance(other, Privacy) and other.model_dump(include=figures) == self.model_dump(
-            include=figures
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
