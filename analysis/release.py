@@ -10,7 +10,7 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.config.settings import config_as_run
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
-from fedbound.sim.files.lock import require_unused
+from fedbound.sim.files.lock import new_folder
 from fedbound.sim.files.stored_json import write_json
 from fedbound.sim.store import coverage
 from fedbound.sim.store.folder import Summary, read_summary
@@ -55,13 +55,14 @@ def write_release(folder: Path, out: Path) -> Released:
     model, weights = read_model(folder)
     if model.rounds != summary.rounds_done:
         raise InputError(f"{folder / DESCRIPTION} is of another round. Delete it, and --resume.")
-    require_unused(out)
+    if read_summary(folder) != summary:
+        raise InputError(f"the run in {folder} has just gone on. Release it once it has ended.")
     guarantee = _guarantee(config, summary)
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / GUARANTEE, guarantee)
-    write_whole(out / CARD, _card(model, guarantee).encode())
-    write_whole(out / WEIGHTS, weights)
-    write_json(out / DESCRIPTION, model)
+    with new_folder(out, GUARANTEE, CARD, WEIGHTS, DESCRIPTION):
+        write_json(out / GUARANTEE, guarantee)
+        write_whole(out / CARD, _card(model, guarantee).encode())
+        write_whole(out / WEIGHTS, weights)
+        write_json(out / DESCRIPTION, model)
     return guarantee
 
 

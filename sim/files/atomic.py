@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 DRAFTS = ".*.draft"  # Parquet readers skip names that start with a dot
 
@@ -13,7 +14,6 @@ def write_whole(
     """Replace the file in one step. When this returns, it is on the disk."""
     draft = draft_of(path)
     try:
-        draft.unlink(missing_ok=True)
         draft.touch(mode)
         append(draft, content)
         if keep_old_as is not None and path.exists():
@@ -27,8 +27,12 @@ def write_whole(
 
 
 def draft_of(path: Path) -> Path:
-    """Without the rest of the name, by which TensorBoard would take a draft for a log."""
-    return path.with_name(DRAFTS.replace("*", path.name.partition(".")[0]))
+    """Return a new name for a draft of the file, so that two writers never share one.
+
+    It lacks the file's suffixes, by which TensorBoard would take a draft for a log.
+    """
+    stem = path.name.partition(".")[0][:100]
+    return path.with_name(DRAFTS.replace("*", f"{stem}.{uuid4().hex[:8]}"))
 
 
 def append(path: Path, content: bytes) -> None:

@@ -1,7 +1,9 @@
 """Who may write a folder: one process at a time, and never over what is there."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import filelock
@@ -10,6 +12,7 @@ from fedbound.sim.errors import FolderBusy, InputError
 from fedbound.sim.files.atomic import DRAFTS
 
 _LOCK = ".lock"
+_UNFINISHED = ".unfinished"  # lists the patterns of the files that a job has yet to complete
 
 
 @contextmanager
@@ -31,12 +34,68 @@ def locked(folder: Path) -> Iterator[None]:
 
 def require_unused(folder: Path) -> None:
     """A folder in which nothing whole was ever written counts as empty."""
-    if folder.exists() and (
-        not folder.is_dir()
-        or any(path.name != _LOCK and not path.match(DRAFTS) for path in folder.iterdir())
-    ):
+    if folder.exists() and (not folder.is_dir() or _contents(folder)):
         is_run = (folder / "summary.json").is_file()
         raise InputError(
             f"{folder} already exists and is not an empty folder. Results are never overwritten: "
             f"choose another{', or continue its run with `run --resume`' * is_run}."
         )
+
+
+@contextmanager
+def new_folder(folder: Path | None, *written: str) -> Iterator[None]:
+    """Hold an unused folder for a job that cannot be resumed. With no folder, do nothing.
+
+    `written` are the names, or glob patterns, of all that the job puts into the folder. If the job
+    fails or is killed, the next one deletes those and nothing else, and so can start afresh.
+    """
+    if folder is None:
+        yield
+        return
+    marker, is_new = folder / _UNFINISHED, not folder.exists()
+    if not (folder / _LOCK).exists() and not marker.exists():
+        require_unused(folder)  # before the lock, which would add a file to someone's folder
+    with locked(folder):
+        _clear_unfinished(folder)
+        marker.write_text("\n".join(written))
+        try:
+            yield
+            marker.unlink()
+        finally:
+            if _contents(folder) == {marker}:  # it failed before it wrote anything
+                marker.unlink()
+            if not marker.exists():
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()
+                    if is_new:
+                        folder.rmdir()  # only if it is empty
+
+
+def _clear_unfinished(folder: Path) -> None:
+    """Delete what a job that did not finish left behind, unless anything else is there too."""
+    marker, found = folder / _UNFINISHED, _contents(folder)
+    patterns = [_UNFINISHED, *marker.read_text().split()] if marker in found else []
+    if all(any(map(path.match, patterns)) for path in found):
+        for path in *(found - {marker}), *folder.glob(DRAFTS), *(found & {marker}):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    require_unused(folder)
+
+
+def _contents(folder: Path) -> set[Path]:
+    return {path for path in folder.iterdir() if path.name != _LOCK and not path.match(DRAFTS)}
+
+
+@contextmanager
+def numbered_folder(stem: str) -> Iterator[Path]:
+    """Make the first of stem-1, stem-2, … that no other job has. It is removed if left empty."""
+    for number in count(1):
+        with suppress(FileExistsError):
+            (folder := Path(f"{stem}-{number}")).mkdir(parents=True)
+            break
+        if not folder.parent.is_dir():
+            raise InputError(f"{folder.parent} is not a folder. Move it, or give --out.")
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()

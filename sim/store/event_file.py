@@ -42,7 +42,6 @@ def replace_events(folder: Path, batches: Iterable[Sequence[Event]]) -> Path:
     path = folder / f"{_STEM}.{stamp}.{os.getpid()}"
     draft, last = draft_of(path), max(event_files(folder), default=path)
     try:
-        draft.unlink(missing_ok=True)
         for events in batches:
             append_events(draft, events)
         for other in set(earlier) - {last}:

@@ -19,7 +19,7 @@ from fedbound.sim.config.file import parse_config, read_config
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
-from fedbound.sim.files.lock import require_unused
+from fedbound.sim.files.lock import new_folder, require_unused
 
 AnyPath = str | os.PathLike[str]
 Claims = AnyPath | Iterable[Claim] | None
@@ -133,22 +133,19 @@ def verify(
     require_effort(seed, profile)
     require_workers(workers, scheduler)
     folder = None if out is None else Path(out)
-    if folder is not None:
-        require_unused(folder)
-
     whole = claims is None and only is None and chosen[0].paper == FIRST_PAPER
     workers = workers or (None if claims is None else 1)
-    with _workers_for(len(chosen), workers, scheduler, progress) as pool:
-        from fedbound._verify_job import Verification
+    with new_folder(folder, "verdicts.json", "report.html", "counterexamples", "worked", "runs"):
+        with _workers_for(len(chosen), workers, scheduler, progress) as pool:
+            from fedbound._verify_job import Verification
 
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-        job = Verification(chosen, pool, progress)
-        verdicts = job.search(seed, profile, folder if whole else None)
-        if folder is None:
-            return verdicts
-        job.store(verdicts, folder, Path(claims) if isinstance(claims, str | os.PathLike) else None)
-    report(folder)
+            job = Verification(chosen, pool, progress)
+            verdicts = job.search(seed, profile, folder if whole else None)
+            if folder is None:
+                return verdicts
+            declared_in = Path(claims) if isinstance(claims, str | os.PathLike) else None
+            job.store(verdicts, folder, declared_in)
+        report(folder)
     return verdicts
 
 

@@ -7,10 +7,9 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +23,7 @@ from fedbound.checks.selection import load_claims, select
 from fedbound.sim.compute.allocator import keep_freed_memory
 from fedbound.sim.errors import InputError, located
 from fedbound.sim.files.interrupts import on_stop
+from fedbound.sim.files.lock import numbered_folder
 
 
 class _App(typer.Typer):
@@ -122,9 +122,8 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _unused(command: str) -> Path:
-    folders = (Path(f"fedbound-out/{command}-{n}") for n in count(1))
-    return next(folder for folder in folders if not folder.exists())
+def _folder(out: Path | None, command: str) -> AbstractContextManager[Path]:
+    return nullcontext(out) if out else numbered_folder(f"fedbound-out/{command}")
 
 
 def _numbers(text: str, flag: str) -> list[float]:
@@ -163,8 +162,7 @@ def verify(
     scheduler: Scheduler = None,
 ) -> None:
     """Test a paper's claims by search, and write the report."""
-    folder = out or _unused("verify")
-    with _bad_input_exits(), _no_stray_cache():
+    with _bad_input_exits(), _no_stray_cache(), _folder(out, "verify") as folder:
         verdicts = _api.verify(
             folder,
             claims=claims,
@@ -298,8 +296,8 @@ def forecast(
 ) -> None:
     """Forecast a run on N users from a pilot of public or proxy data."""
     keep_freed_memory()
-    folder = out if out or json else _unused("forecast")
-    with _bad_input_exits():
+    place = nullcontext(out) if json else _folder(out, "forecast")
+    with _bad_input_exits(), place as folder:
         found = _forecast.forecast(
             config,
             clients=clients,

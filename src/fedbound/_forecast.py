@@ -14,7 +14,7 @@ from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.atomic import write_whole
-from fedbound.sim.files.lock import require_unused
+from fedbound.sim.files.lock import new_folder
 
 _MOST_CLIENTS = 10**12
 _REPLICATES = 4  # on each fold, at least
@@ -42,15 +42,15 @@ def forecast(
         origin, tables, paths_from = str(config), read_tables(Path(config)), Path(config).parent
     if not 1 <= clients <= _MOST_CLIENTS or clients % 1:
         raise InputError(f"clients is {clients} but should be from 1 to {_MOST_CLIENTS:,}.")
-    if out is not None:
-        require_unused(Path(out))
     configs = _at_each_budget(tables, epsilon, origin, paths_from)
-    try:
-        found = _forecast(configs, int(clients), recommend, progress)
-    except InputError as error:
-        raise type(error)(f"{origin}: {error}") from None
-    if out is not None:
-        _write(Path(out), found, configs)
+    folder = None if out is None else Path(out)
+    with new_folder(folder, "forecast.json", "forecast.png", "epsilon-*.toml"):
+        try:
+            found = _forecast(configs, int(clients), recommend, progress)
+        except InputError as error:
+            raise type(error)(f"{origin}: {error}") from None
+        if folder is not None:
+            _write(folder, found, configs)
     return found
 
 
@@ -133,7 +133,6 @@ def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bo
 def _write(folder: Path, found: Forecast, configs: list[Config]) -> None:
     from fedbound.analysis.forecast.figure import utility_figure
 
-    folder.mkdir(parents=True, exist_ok=True)
     write_whole(folder / "forecast.json", found.model_dump_json(indent=2).encode())
     utility_figure(found).savefig(folder / "forecast.png", dpi=150)
     for at, config in zip(found.forecasts, configs, strict=True):

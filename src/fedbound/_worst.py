@@ -15,7 +15,7 @@ from fedbound.checks.judging.given import SIZES
 from fedbound.checks.selection import select
 from fedbound.sim.config.file import read_config
 from fedbound.sim.errors import InputError
-from fedbound.sim.files.lock import require_unused
+from fedbound.sim.files.lock import new_folder
 from fedbound.sim.files.stored_json import write_json
 
 _WORK = 4.9  # times that of a verdict
@@ -78,26 +78,26 @@ def find_worst(
         raise InputError(f"{chosen.id} is decided by a procedure of its own, and has no ratio.")
     require_effort(seed, profile)
     points = _points(along, values)
-    if out is not None:
-        require_unused(Path(out))
 
     from fedbound._jobs import bar
     from fedbound.checks.worst.largest import with_given
     from fedbound.checks.worst.rates import fitted_power
 
     versions = [with_given(chosen, **{along: v}) for v in points] if along else [chosen]
-    found = []
-    with bar("Searching", len(versions), progress) as shown:
-        for one in versions:
-            found.append(_search(one, seed, profile, 1 / math.sqrt(len(versions))))
-            shown.advance()
-    worst = max(found, key=lambda one: one.ratio)
-    if along:
-        worst.along, worst.values, worst.ratios = along, points, [one.ratio for one in found]
-        power = fitted_power(points, worst.ratios)
-        worst.exponent = None if math.isnan(power) else power
-    if out is not None:
-        _store(Path(out), worst, versions[found.index(worst)], source)
+    folder = None if out is None else Path(out)
+    with new_folder(folder, "worst-case.json", "instance.toml", "worked.*", "growth.*"):
+        found = []
+        with bar("Searching", len(versions), progress) as shown:
+            for one in versions:
+                found.append(_search(one, seed, profile, 1 / math.sqrt(len(versions))))
+                shown.advance()
+        worst = max(found, key=lambda one: one.ratio)
+        if along:
+            worst.along, worst.values, worst.ratios = along, points, [one.ratio for one in found]
+            power = fitted_power(points, worst.ratios)
+            worst.exponent = None if math.isnan(power) else power
+        if folder is not None:
+            _store(folder, worst, versions[found.index(worst)], source)
     return worst
 
 
@@ -152,7 +152,6 @@ def _store(folder: Path, worst: WorstCase, claim: Claim, source: Path | None) ->
     from fedbound.checks.counterexample import save_instance
     from fedbound.checks.worst.rates import in_unit_class
 
-    folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "worst-case.json", worst)
     save_instance(folder / "instance.toml", worst.instance, source)
     searched = in_unit_class(claim) if claim.hides_constant else claim

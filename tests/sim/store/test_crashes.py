@@ -189,7 +189,7 @@ def test_a_disk_that_fills_in_a_checkpoint_keeps_the_last_one(tmp_path, monkeypa
     before = weights(out)
 
     def full(_):
-        if (out / ".checkpoint.draft").exists():
+        if any(out.glob(".checkpoint.*.draft")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
