@@ -19,11 +19,12 @@ from fedbound.sim.store.trained import DESCRIPTION, WEIGHTS, StoredModel, read_m
 RELEASE_FORMAT = 1
 GUARANTEE, CARD = "privacy.json", "README.md"
 _MOST_LISTED = 30
+_DECLARED = "the config, and the source's column names and storage types"
 _ANEW = "and run it into a new folder"
 
 
 class Released(BaseModel):
-    """privacy.json. No field may depend on the rows, beyond what `taken_as_public` names."""
+    """privacy.json. Every field follows from the config and from the run's noisy releases."""
 
     format: int = RELEASE_FORMAT
     epsilon: float
@@ -31,14 +32,15 @@ class Released(BaseModel):
     unit: str
     adjacency: str
     accountant: str
-    clients: int
+    clients: int  # as declared, or as the noisy count gave it
+    count_epsilon: float  # what that count cost; `epsilon` includes it
     rounds: int
     cohort_size: int
     sampling: str
     noise_multiplier: float
     statistics_noise: float | None
     statistics_epsilon: float | None  # what they would cost alone; `epsilon` includes them
-    taken_as_public: list[str]
+    taken_as_public: list[str]  # none of it comes from the rows
     warnings: list[str]
     fedbound: str
 
@@ -55,12 +57,10 @@ def write_release(folder: Path, out: Path) -> Released:
     model, weights = read_model(folder)
     if model.rounds != summary.rounds_done:
         raise InputError(f"{folder / DESCRIPTION} is of another round. Delete it, and --resume.")
-    if read_summary(folder) != summary:
-        raise InputError(f"the run in {folder} has just gone on. Release it once it has ended.")
     guarantee = _guarantee(config, summary)
     with new_folder(out, GUARANTEE, CARD, WEIGHTS, DESCRIPTION):
         write_json(out / GUARANTEE, guarantee)
-        write_whole(out / CARD, _card(model, guarantee).encode())
+        write_whole(out / CARD, _card(model, guarantee, summary).encode())
         write_whole(out / WEIGHTS, weights)
         write_json(out / DESCRIPTION, model)
     return guarantee
@@ -83,6 +83,19 @@ def _require_releasable(folder: Path, config: Config, summary: Summary) -> None:
         why = summary.not_private or "it has no noise"
         cure = "Mend that" if summary.not_private else "Give target_epsilon for noise_multiplier"
         raise InputError(f"{cannot}: its ε is infinite, since {why}. {cure}, {_ANEW}.")
+    if not summary.named_clients:
+        raise InputError(
+            f"{cannot}: its data does not name its users, so its ε protects nobody whose rows were "
+            "dealt to several clients. Name each row's user in data.client_column, or in the array "
+            "`client`. If each row is a different person, say so by a column that numbers the "
+            'rows, such as frame["user"] = range(len(frame)) or client=np.arange(len(y)), and set '
+            f'hold_out = "users". Then remove data.clients, {_ANEW}.'
+        )
+    if found := coverage.read_off(config, summary):
+        raise InputError(
+            f"{cannot}: its model would publish what was read from the rows with no noise "
+            f"({found}). Run its config into a new folder, which finds those privately."
+        )
     if summary.status == "diverged":
         raise InputError(f"{cannot}: it diverged. Lower the config's step sizes, {_ANEW}.")
     if summary.status != "complete" or summary.epsilon is None:
@@ -99,20 +112,21 @@ def _guarantee(config: Config, summary: Summary) -> Released:
         unit=coverage.unit(config, summary.named_clients),
         adjacency=summary.adjacency,
         accountant=summary.accountant,
-        clients=summary.clients,
+        clients=coverage.stated_clients(summary),
+        count_epsilon=summary.survey.count_epsilon if summary.survey else 0,
         rounds=summary.rounds_done,
         cohort_size=config.protocol.cohort_size,
         sampling=config.protocol.sampling,
         noise_multiplier=config.protocol.sigma,
         statistics_noise=summary.statistics_noise,
         statistics_epsilon=summary.statistics_epsilon,
-        taken_as_public=coverage.taken_as_public(summary) + ["the starting model"] * is_own,
-        warnings=list(coverage.delta_warning(summary.delta, summary.clients)),
+        taken_as_public=[_DECLARED, *["the starting model"] * is_own],
+        warnings=list(coverage.delta_warning(summary.delta, coverage.stated_clients(summary))),
         fedbound=summary.versions["fedbound"],
     )
 
 
-def _card(model: StoredModel, guarantee: Released) -> str:
+def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
     g, steps = guarantee, model.preprocessing
     task = "classifier" if model.classes else "regression"
     kind = "its author's own module" if model.kind == "own" else f"the kind `{model.kind}`"
@@ -142,8 +156,8 @@ def _card(model: StoredModel, guarantee: Released) -> str:
         "",
         f"- Training: {g.rounds:,} rounds, with {g.sampling} cohorts of {g.cohort_size:,} and a "
         f"noise multiplier of {g.noise_multiplier:g}.",
-        *[f"- {line}" for line in coverage.statistics(g.statistics_noise, g.statistics_epsilon)],
-        f"- Taken to be public, and not protected: {_escaped('; '.join(g.taken_as_public))}.",
+        *[f"- {line}" for line in coverage.before_the_rounds(summary)],
+        f"- Declared by its author, and so public: {_escaped('; '.join(g.taken_as_public))}.",
         "- Other runs on the same data, and tuning on it, are not counted.",
         "- There are no measures of accuracy here, since they would not be private.",
         *[f"- {line}" for line in g.warnings],

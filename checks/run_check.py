@@ -26,6 +26,7 @@ from fedbound.checks.procedures import own_procedure
 from fedbound.sim.measure.catalogue import OF_OPTIMUM, QUANTITIES
 from fedbound.sim.measure.own import signature_of
 from fedbound.sim.measure.quantity import NEVER_STORED, PLAIN_ONLY, Detail
+from fedbound.sim.store.coverage import stated_clients
 from fedbound.sim.store.folder import RunFolder
 from fedbound.theory.setting import Setting
 
@@ -40,7 +41,28 @@ _TOO_FEW = (
 
 def check_run(run: RunFolder, claims: Sequence[Claim]) -> Verdicts:
     level = len(claims) * _READINGS * statistics.REFUTATION_LEVEL
-    return Verdicts(claims=_results(run, claims), false_alarm_level=level)
+    results = _results(run, claims)
+    results = [_allowing_for_count(*pair, run) for pair in zip(claims, results, strict=True)]
+    return Verdicts(claims=results, false_alarm_level=level)
+
+
+def _allowing_for_count(claim: Claim, result: Result, run: RunFolder) -> Result:
+    """Withhold a refutation that may come from sampling at the rate P/N for an inexact N.
+
+    Under Poisson sampling with P < N every cohort is possible at the true rate too, so a sure
+    claim about DP-FedAvg that fails on this run is still refuted.
+    """
+    summary, protocol = run.summary, run.config.protocol
+    if result.verdict != "refuted" or (stated := stated_clients(summary)) == summary.clients:
+        return result
+    possible = protocol.sampling == "poisson" and protocol.cohort_size < summary.clients
+    if possible and not (claim.expectation or summary.algorithm):
+        return result
+    why = (
+        f"it looks violated, but cohorts were drawn as if from {stated:,} users, and there are "
+        f"{summary.clients:,}; run with a seed"
+    )
+    return Result.of(claim, "inconclusive", reason=why)
 
 
 def _results(run: RunFolder, claims: Sequence[Claim]) -> list[Result]:

@@ -99,7 +99,7 @@ FAULTS = {
         RandomDraws._by_lot, LOTS, LOTS + " ** (1 + np.arange(clients) % 2 / 2)", "eq19"
     ),
     "Poisson rate 10% high": Fault(
-        RandomDraws._by_lot, "< size / clients", "< 1.1 * size / clients", "protocol-cohort"
+        RandomDraws._by_lot, "< size /", "< 1.1 * size /", "protocol-cohort"
     ),
     "realised divisor": Fault(
         Sums.release,

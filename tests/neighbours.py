@@ -191,7 +191,7 @@ def saved(users, reader, folder, gaps):
 def noiseless_step(case, users, folder):
     """The start, which neighbours share, plus the cohort's sum in clip norms: [replicates, d]."""
     data, declared = saved(users, case.reader, folder, case.settings.get("missing") == "impute")
-    settings = case.settings | declared
+    settings = {"scale": "none"} | case.settings | declared
     # Where both data sets have the same ids, a stated seed draws the same sample from them.
     sampled = case.change == "replace" and settings["seed"] is not None and case.number % 2
     size = 9 if sampled else len(users)

@@ -43,6 +43,10 @@ def regression(frame):
 def config(source, **changes):
     """The tables of a config with QUICK's keys. A change to None removes one."""
     keys = {key: value for key, value in (QUICK | changes).items() if value is not None}
-    data = {key: keys.pop(key) for key in ("scale", "missing", "statistics_noise") if key in keys}
+    data = {
+        key: keys.pop(key)
+        for key in ("scale", "missing", "statistics_noise", "clients")
+        if key in keys
+    }
     top = {key: keys.pop(key) for key in ("seed", "measure_every", "replicates") if key in keys}
     return top | {"data": {"source": str(source)} | data, "protocol": keys}

@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from fedbound.sim.config.data import Data
-from fedbound.sim.data.federation import federation_from_memory, load_federation
+from fedbound.sim.data.federation import load_federation
 from fedbound.sim.errors import InputError
 
 
@@ -27,7 +27,7 @@ def load(source, seed=0, **keys):
     keys = {"test_fraction": 0} | keys
     if isinstance(source, Path):
         return load_federation(Data(source=str(source), **keys), seed)
-    return federation_from_memory(Data(source="given", **keys), seed, source)
+    return load_federation(Data(source="given", **keys), seed, rows=source)
 
 
 def refusal(source, **keys):

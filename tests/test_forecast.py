@@ -36,7 +36,7 @@ def config(folder, table, data=(), kind="linear", **protocol):
 def test_least_squares_ends_at_the_floor_that_the_full_populations_noise_sets(tmp_path):
     """Each round halves every weight's error, and adds noise of deviation σS/N."""
     users, epsilons = 300, [0.5, 30]
-    tables = config(tmp_path, population(100), cohort_size=users)
+    tables = config(tmp_path, population(100), {"scale": "none"}, cohort_size=users)
     found = fedbound.forecast(tables, clients=users, epsilon=epsilons, recommend=False)
     assert (found.clients, found.pilot_clients) == (users, 100)
     for at, epsilon in zip(found.forecasts, epsilons, strict=True):

@@ -8,17 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from raw_tables import QUICK, classifier, config, people, regression
+from raw_tables import QUICK, classifier, config, people
 from safetensors.numpy import load_file
 from scipy.special import softmax
 from torch import nn
 
 import fedbound
-from fedbound.sim.problems import scaling
 
 from builders import assert_refused, command, digits
-from mutants import Fault, planted
-from replays import rounds_replayed, statistics_replayed
 from source_files import pixels, png
 from stored_runs import contents, interrupted_after, summary
 
@@ -37,7 +34,7 @@ def public(tmp_path_factory):
     classifier(people()).to_csv(folder / "people.csv", index=False)
     fedbound.run(config(folder / "people.csv", replicates=2), folder / "run")
     result = command("release", folder / "run", "--out", folder / "public")
-    assert "with no noise: N = 400; the classes (data.classes); the categories" in result.output
+    assert "Declared by you, and so public: the config" in result.output
     return folder / "public"
 
 
@@ -142,35 +139,6 @@ def test_a_run_is_released_only_as_it_last_ended(public, tmp_path):
     assert_refused(command("release", run, "--out", tmp_path / "b"), "--resume")
     again = fedbound.release(fedbound.run(tables, run, resume=True), tmp_path / "b")
     assert contents(again) == first
-
-
-def on_the_same_releases(folder, kind):
-    """The published files of two data sets that share only N and what is declared."""
-    task, tapes, found = regression if kind == "linear" else classifier, (None, None), []
-    keys = QUICK | {"rounds": 3, "clip_quantile": 0.5, "error_feedback": True}
-    keys |= {"categories": {"town": ["Ely", "York"]}, "decimal": "."}
-    keys |= {"feature_columns": ["dose", "income", "year", "town"]}
-    keys |= {} if kind == "linear" else {"classes": ["kept", "sold", "lost"]}
-    other = people(1, gaps=0, rows=2).replace({"Bath": "Hull", "kept": "lost"}).assign(year=None)
-    for k, frame in enumerate([people(), other]):
-        task(frame).to_csv(source := folder / f"{k}.csv")
-        with statistics_replayed(tapes[0]) as first, rounds_replayed(tapes[1]) as later:
-            found.append(contents(released(folder / str(k), source, kind, **keys)[1]))
-        tapes = first, later
-    return found
-
-
-@pytest.mark.parametrize("kind", ["mlp", "linear"])
-def test_a_release_depends_on_the_data_only_through_the_noisy_sums(tmp_path, kind):
-    one, other = on_the_same_releases(tmp_path, kind)
-    assert one == other
-
-
-def test_a_statistic_from_the_raw_rows_would_show(tmp_path):
-    exact = "each[0] for each in found._replace(low=np.fmin.reduce(values, initial=0)[None])"
-    with planted(Fault(scaling.statistics_for, "each[0] for each in found", exact, "")):
-        one, other = on_the_same_releases(tmp_path, "mlp")
-    assert one != other
 
 
 def rows_with(labels):

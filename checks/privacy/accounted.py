@@ -4,7 +4,7 @@ import math
 from dataclasses import fields
 from typing import Any
 
-from fedbound.checks.privacy.target import meeting_target
+from fedbound.checks.privacy.target import NOTHING, Upfront, meeting_target
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.rules import Release, overrides
 from fedbound.sim.config.assemble import method_of
@@ -96,7 +96,7 @@ def mechanism_of(
         return bare, str(reason)
 
 
-def calibrated(config: Config, clients: int) -> Config:
+def calibrated(config: Config, clients: int, upfront: Upfront = NOTHING) -> Config:
     """The config with the noise multiplier that meets its `target_epsilon` in place of that."""
     protocol = config.protocol
     if protocol.target_epsilon is None:
@@ -114,7 +114,7 @@ def calibrated(config: Config, clients: int) -> Config:
             f"no noise can meet target_epsilon, since {reason}. Give noise_multiplier instead, for "
             "a run that is not private."
         ) from None
-    resolved = with_noise(meeting_target(draft, protocol).noise_multiplier)
+    resolved = with_noise(meeting_target(draft, protocol, upfront).noise_multiplier)
     try:
         method_of(resolved)
     except InputError as error:

@@ -171,12 +171,14 @@ class RandomDraws(Draws):
             clients = np.argsort(draws == 0, 1, stable=True)[:, :size]
             draws = np.take_along_axis(draws, clients, 1)
             return Cohort(clients, draws > 0, samples(0, clients), draws=draws)
-        few = self.problem.clients <= min(_FEW_CLIENTS, _MOST_LOTS // self.replicates)
+        few = self._places <= min(_FEW_CLIENTS, _MOST_LOTS // self.replicates)
         sample = self._by_lot if few else self._by_size
         clients, sizes = sample(rng)
         present = np.arange(clients.shape[1]) < sizes[:, None]
         if self.secret is not None:  # members in order, so that equal cohorts round alike
-            clients = np.sort(clients + self.problem.clients * ~present) % self.problem.clients
+            count = self.problem.clients
+            ranked = np.sort(np.where(present & (clients < count), clients, clients + self._places))
+            clients, present = _distinct(ranked % self._places, count), ranked < count
         return Cohort(clients, present, samples(0, clients))
 
     def noise(self, t: int, slots: int, message: int, width: int) -> Callable[[Block], Tensor]:
@@ -200,21 +202,40 @@ class RandomDraws(Draws):
 
         return own
 
+    @property
+    def _places(self) -> int:
+        """How many are drawn from. Those beyond the clients are empty, and send nothing.
+
+        A fixed-size cohort is drawn from at least the stated N, as the accountant assumes.
+        """
+        problem = self.problem
+        if self.method.sampling == "poisson":
+            return problem.clients
+        return max(problem.clients + problem.absent_clients, problem.stated_clients)
+
     def _by_lot(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """Every client draws a lot, for all replicates at once."""
-        clients, size = self.problem.clients, self.method.cohort_size
+        clients, size = self._places, self.method.cohort_size
         lots = rng.random((self.replicates, clients))
         if self.method.sampling == "poisson":
-            sizes = (lots < size / clients).sum(1)
+            sizes = (lots < size / self.problem.stated_clients).sum(1)
         else:
             sizes = np.full(self.replicates, size)
         return lots.argsort(1)[:, : max(1, sizes.max())].copy(), sizes
 
     def _by_size(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """The same law, in time that does not grow with N: first how many, then who."""
-        clients, size = self.problem.clients, self.method.cohort_size
+        clients, size = self._places, self.method.cohort_size
         sizes = np.full(self.replicates, size)
         if self.method.sampling == "poisson":
-            sizes = rng.binomial(clients, size / clients, self.replicates)
+            sizes = rng.binomial(clients, size / self.problem.stated_clients, self.replicates)
         width = max(1, sizes.max())
         return np.stack([rng.choice(clients, width, replace=False) for _ in sizes]), sizes
+
+
+def _distinct(slots: Indices, clients: int) -> Indices:
+    """The slots [R, C], with each empty place given a client that its replicate does not have."""
+    for row in np.flatnonzero((slots >= clients).any(1)):
+        empty = slots[row] >= clients
+        slots[row, empty] = np.setdiff1d(np.arange(slots.shape[1]), slots[row])[: empty.sum()]
+    return slots

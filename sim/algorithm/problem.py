@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -60,6 +60,19 @@ class Names(NamedTuple):
     classes: list[str]
     features: list[str]
     clients: list[str]
+
+
+class Surveyed(Protocol):
+    """What the sampler and the accountant need to know of a private run's survey."""
+
+    @property
+    def clients(self) -> int: ...
+
+    @property
+    def count_epsilon(self) -> float: ...
+
+    @property
+    def selection_delta(self) -> float: ...
 
 
 class Local(ABC):
@@ -122,8 +135,14 @@ class Problem(ABC):
     names = Names([], [], [])
     named_clients = False  # whether they are the data's own users
     keys: Keys | None = None  # of the clients' own draws; None if they share their streams
-    inferred: Sequence[str] = ()  # what all users' rows settled together
-    statistics_noise: float | None = None  # the multiplier of those that its rows are scaled by
+    survey: Surveyed | None = None  # what a private run has released of its data's layout
+    statistics_noise: float | None = None  # of the Gaussian releases before the first round
+    absent_clients = 0  # users who may be drawn, but have no row to train on
+
+    @property
+    def stated_clients(self) -> int:
+        """N as the sampler, the rules and the accountant know it. The true one may be private."""
+        return self.clients if self.survey is None else self.survey.clients
 
     @property
     def stochastic(self) -> bool:

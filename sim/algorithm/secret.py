@@ -4,10 +4,13 @@ import hashlib
 import hmac
 import secrets
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from randomgen import AESCounter
-from torch import Tensor
+
+if TYPE_CHECKING:  # `fedbound privacy` must not wait for torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Secret:
         key, first = int.from_bytes(self.key, "little"), purpose << 96 | round_ << 64
         return np.random.Generator(AESCounter(key=key, counter=first))
 
-    def tied_to(self, *values: Tensor) -> "Secret":
+    def tied_to(self, *values: "Tensor") -> "Secret":
         """Return a key that is the same for the same values, and unrelated for any others.
 
         Two copies of an unfinished run share a key. If their sums came to differ and still got the

@@ -133,7 +133,13 @@ class Simulator:
 
     def now(self, state: State) -> Now:
         method, shapes = self.method, tuple(self.problem.tensors.values())
-        sizes = method.rounds, method.local_steps, self.problem.clients, method.cohort_size, shapes
+        sizes = (
+            method.rounds,
+            method.local_steps,
+            self.problem.stated_clients,
+            method.cohort_size,
+            shapes,
+        )
         now = Now(state.rounds_done, 0, *sizes, state.x, 0, 0, 0, 0, Own(**state.server), {})
         now = now._replace(
             local_lr=method.scheduled("local_lr", now),

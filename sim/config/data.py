@@ -40,7 +40,7 @@ class Data(Section):
     clients: Count | None = Field(
         default=None,
         ge=1,
-        description="N, for data that does not name its clients; each gets at least one row",
+        description="N: how many clients to deal the rows to, or the public number of named users",
     )
     partition: Annotated[Literal["iid", "dirichlet"], AnyCase] = Field(
         default="iid", description="how rows are dealt, if the data does not name its clients"
@@ -102,10 +102,12 @@ class Data(Section):
         default=None, description="the decimal mark, `.` or `,`, for a table that leaves it unclear"
     )
     image_channels: Count | None = Field(
-        default=None, description="1 or 3, for encoded images; default 3 if any is in colour"
+        default=None, description="1 or 3, for encoded images; default 3 if they are in colour"
     )
-    scale: Annotated[Literal["none", "private"], AnyCase] = Field(
-        default="none", description="`private` standardises [raw tables](tables.md)"
+    scale: Annotated[Literal["auto", "private", "none"], AnyCase] = Field(
+        default="auto",
+        description="`private` standardises [the features](tables.md), and `auto` does so for a "
+        "table and a built-in model",
     )
     missing: Annotated[Literal["refuse", "impute"], AnyCase] = Field(
         default="refuse", description="`impute` fills a feature's gaps with its private mean"
@@ -117,13 +119,9 @@ class Data(Section):
         default=None,
         ge=0,
         le=1e6,
-        description="the noise multiplier of their statistics; default "
+        description="the noise multiplier of all that is released before the first round; default "
         "[by N and the budget](tables.md#what-they-cost)",
     )
-
-    @property
-    def takes_statistics(self) -> bool:
-        return self.scale == "private" or self.missing == "impute"
 
     @field_validator("source")
     @classmethod
@@ -138,9 +136,8 @@ class Data(Section):
             raise ValueError("image_channels should be 1 for grey or 3 for colour")
         if self.classes is not None and len(self.classes) < 2:
             raise ValueError("classes has one label; list two or more")
-        for key in "bounds", "statistics_noise":
-            if getattr(self, key) is not None and not self.takes_statistics:
-                raise ValueError(f'{key} has no effect without scale = "private"; add that')
+        if self.bounds is not None and (self.scale, self.missing) == ("none", "refuse"):
+            raise ValueError('bounds has no effect with scale = "none"; remove one of them')
         for name, (low, high) in (self.bounds or {}).items():
             if not (max(-low, high) <= 1e30 and high - low >= 1e-30):
                 raise ValueError(f"bounds for {name!r} should be [low, high], within ±1e30")

@@ -44,7 +44,13 @@ class _FedAvg(Section):
     noise_at: Annotated[Literal["clients", "server"], AnyCase] = Field(
         default="clients", description="who adds the noise; the sum has the same law"
     )
-    delta: Number = Field(default=1e-5, gt=0, lt=1, description="the δ of every ε; at least 1e-30")
+    delta: Number = Field(
+        default=1e-5,
+        gt=0,
+        lt=1,
+        description="the δ of every ε, at least 1e-30; beyond 10,000 users the default "
+        "[falls with N](privacy.md#accounting)",
+    )
     blur: Number = Field(default=0.0, ge=0, description="λ, with λη_l ≤ 1")
     blur_gate: Annotated[Literal["outside", "always"], AnyCase] = Field(
         default="outside", description="pull only when ‖u‖ > S, or always (FedProx)"
@@ -91,6 +97,17 @@ class Protocol(Options, _FedAvg):
                 f"{self.sigma / 2:g}, such as to {2 * self.sigma:g}."
             )
         return noise
+
+    def for_clients(self, clients: int) -> Self:
+        """Return the protocol with a δ that suits this many users, unless it states its own.
+
+        A δ of 1/N would allow publishing one user's rows. The default is the largest power of ten
+        that is at most a tenth of that, and never more than 1e-5.
+        """
+        if "delta" in self.model_fields_set:
+            return self
+        digits = len(str(clients - 1))  # so that N ≤ 10**digits
+        return self.model_copy(update={"delta": min(self.delta, float(f"1e-{digits + 1}"))})
 
     def require_clients(self, clients: int, prefix: str = "") -> None:
         if self.cohort_size > clients:

@@ -162,6 +162,14 @@ class Config(Section):
         """Whether noise and cohorts come from a secret key. The other draws still use `seed`."""
         return self.on_own_data and "seed" not in self.model_fields_set
 
+    @property
+    def private(self) -> bool:
+        """Whether the run aims at a real guarantee, and so may not read its layout off the rows."""
+        protocol = self.protocol
+        noised = protocol.noise_multiplier != 0 and self.data and self.data.statistics_noise != 0
+        never = protocol.cohorts != "uniform" or protocol.control_variates or protocol.warm_start
+        return self.secret and bool(noised) and not never
+
     def seeded(self) -> Self:
         """The same, with its seed stated, and so repeatable."""
         return self.model_copy(update={"seed": self.seed})

@@ -14,6 +14,8 @@ from fedbound.sim.config.data import Data
 from fedbound.sim.data.source import Coded, Integers, Source, listed
 from fedbound.sim.errors import InputError
 
+_ROUNDING = 0.1  # how far a declared number of users may be from the true one, as a share of that
+
 
 class Deal(NamedTuple):
     train: Integers
@@ -122,11 +124,11 @@ def _by_partition(
 def _by_name(clients: Coded, rows: int, spec: Data, notes: list[str]) -> Deal:
     """With nothing held out yet."""
     present, owners = np.unique(clients.codes[:rows], return_inverse=True)
-    if spec.clients not in (None, len(present)):
+    if spec.clients and abs(spec.clients - len(present)) > _ROUNDING * len(present):
         raise InputError(
             f"{spec.source}: the data names {len(present):,} clients but data.clients is "
-            f'{spec.clients}. Remove data.clients; or set data.client_column = "" to deal the '
-            "rows anew."
+            f"{spec.clients}, which is over a tenth away. Remove data.clients; or set "
+            'data.client_column = "" to deal the rows anew.'
         )
     if spec.partition != "iid":
         notes.append("Ignored data.partition and data.alpha, since the data names its clients.")

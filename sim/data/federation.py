@@ -12,11 +12,13 @@ from fedbound.sim.compute.by_name import Keys
 from fedbound.sim.config.data import DIGITS, TABLE_KEYS, Data
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Model
-from fedbound.sim.data.dealing import deal, dirichlet_owners
+from fedbound.sim.data.dealing import deal
 from fedbound.sim.data.images import channels_first
-from fedbound.sim.data.labels import are_text, read_labels
+from fedbound.sim.data.labels import IGNORED, Flat, flat_labels, read_labels, stated_task
+from fedbound.sim.data.names import as_declared
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import (
+    Coded,
     Integers,
     LabelCells,
     Source,
@@ -24,10 +26,11 @@ from fedbound.sim.data.source import (
     require_no_gap,
     within_memory,
 )
+from fedbound.sim.data.survey.findings import Survey
+from fedbound.sim.data.survey.poll import COMMON, as_lines, shared_values
+from fedbound.sim.data.tables.features import as_surveyed, encode, informative
 from fedbound.sim.data.users import with_one_id_each
 from fedbound.sim.errors import InputError
-
-__all__ = ["Federation", "dirichlet_owners", "federation_from_memory", "load_federation"]
 
 Array = NDArray[Any]
 _USUAL = Model()
@@ -57,7 +60,11 @@ class Federation:
     notes: list[str] = field(default_factory=list)  # all that was left out, converted or assumed
     named_clients: bool = False  # or else they were dealt
     keys: Keys | None = None  # of the clients' own draws; None if they share their streams
-    inferred: list[str] = field(default_factory=list)  # what all users' rows settled together
+    # Until `with_classes`, what `labels` are indices of: every label as it is spelt.
+    label_names: list[str] = field(default_factory=list)
+    survey: Survey | None = None  # of a private run
+    unlabelled_users: int = 0  # who were left out, since none of their labels is a class
+    separator: str = ""  # of a text table
     declares_classes: bool = False
     byte_images: bool = False  # whether the source's rows are 8-bit images
     are_pixels: bool = False  # whether the features are a file's 8-bit images
@@ -82,6 +89,73 @@ class Federation:
 
     def with_notes(self, *notes: str) -> "Federation":
         return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
+
+    def with_classes(self, names: list[str]) -> "Federation":
+        """Number the labels by their places among these classes, and leave out all others.
+
+        A row with one label goes with it, and a user with all its rows. That depends on no other
+        user. If it costs the training rows over a tenth of their weight, it is refused.
+        """
+        places = as_declared(
+            Coded(self.label_names, np.arange(len(self.label_names))), names, None
+        )[0].codes
+        places = np.append(np.where(places < 0, IGNORED, places), IGNORED)
+        data = self.with_labels(lambda old: places[np.where(old == IGNORED, -1, old)])
+        data = replace(data, classes=len(names), class_names=names, label_names=names)
+        real = np.array([*(name != str(IGNORED) for name in self.label_names), False])
+        lost = (data.labels == IGNORED) & real[np.where(self.labels == IGNORED, -1, self.labels)]
+        if lost.any():
+            data = data.with_notes(self._note_on_lost(lost))
+        return data._labelled() if data.labels.ndim == 1 else data
+
+    def _note_on_lost(self, lost: NDArray[np.bool_]) -> str:
+        owners = np.arange(len(self.counts)).repeat(self.counts)
+        shares = lost.reshape(len(lost), -1).mean(1) / self.counts[owners]
+        names = listed([self.label_names[k] for k in np.unique(self.labels[lost])], 4)
+        if shares.sum() > COMMON * len(self.counts):
+            found = Coded(self.label_names, self.labels.ravel())
+            line = as_lines({"classes": shared_values(owners.repeat(lost[0].size), found)})
+            raise InputError(
+                f"the model has no output for the labels {names}. Give it one for each label, and "
+                "number the labels from 0; or, if they are public, declare them in the order of "
+                f"the outputs, under [data]: {line}"
+            )
+        return (
+            f"Warning: left out {lost.sum():,} training labels, since too few users have {names} "
+            "for a class to be published. If they are public, list them in data.classes."
+        )
+
+    def _labelled(self) -> "Federation":
+        """Without the rows that have no label."""
+
+        def kept(features: Array, labels: Array) -> tuple[Array, Array]:
+            has = labels != IGNORED
+            return (features, labels) if has.all() else (features[has], labels[has])
+
+        counts = np.add.reduceat(
+            self.labels != IGNORED, self.counts.cumsum() - self.counts, dtype=int
+        )
+        users = np.flatnonzero(counts)
+        (features, labels), test = (
+            kept(self.features, self.labels),
+            kept(self.test_features, self.test_labels),
+        )
+        untested = len(self.test_labels) - len(test[1])
+        note = f"Left out {untested:,} test rows, whose labels are not among the classes."
+        return replace(
+            self.with_notes(*[note] * bool(untested)),
+            features=features,
+            labels=labels,
+            counts=counts[users],
+            test_features=test[0],
+            test_labels=test[1],
+            validation=self.validation and kept(*self.validation),
+            client_names=[self.client_names[k] for k in users]
+            if not counts.all()
+            else self.client_names,
+            keys=self.keys if self.keys is None or counts.all() else self.keys[users],
+            unlabelled_users=self.unlabelled_users + len(counts) - len(users),
+        )
 
     def in_usual_form(self) -> "Federation":
         """As a built-in model takes the features."""
@@ -120,7 +194,23 @@ class Federation:
         ]
 
 
-def load_federation(spec: Data, seed: int, model: Model = _USUAL) -> Federation:
+# Given the source, its labels, the user of each training row, and the notes to add to.
+Surveyor = Callable[[Source, Flat, Integers, list[str]], Survey]
+
+
+def load_federation(
+    spec: Data, seed: int, model: Model = _USUAL, rows: Any = None, surveyor: Surveyor | None = None
+) -> Federation:
+    """Read a source, and deal its rows to clients.
+
+    Args:
+        spec: The config's [data] table.
+        seed: Fixes which rows are held out, and how the others are dealt.
+        model: The config's [model] table, which may settle the task.
+        rows: A DataFrame or a dict of arrays, to be read in place of `spec.source`.
+        surveyor: For a private run, what settles all that the config leaves to the rows. Without
+            one, or if the source names no users, that is read off the rows themselves.
+    """
     notes: list[str] = []
     # The imports below take a second that objectives do not need.
     if spec.source == DIGITS:
@@ -128,53 +218,44 @@ def load_federation(spec: Data, seed: int, model: Model = _USUAL) -> Federation:
 
         pixels, labels = load_digits(return_X_y=True)
         source = Source(pixels / 16, LabelCells(labels, "digit {}".format))
-        return _federation(source, spec, model, seed, notes)
-    from fedbound.sim.data.reader import read_path
+        return _federation(source, spec, model, seed, None, notes)
+    from fedbound.sim.data.reader import read_memory, read_path
 
     with within_memory(spec.source):
-        return _federation(read_path(spec, notes), spec, model, seed, notes)
-
-
-def federation_from_memory(spec: Data, seed: int, given: Any, model: Model = _USUAL) -> Federation:
-    """From a DataFrame, or a mapping with an .npz file's keys. `spec.source` only names it."""
-    from fedbound.sim.data.reader import read_memory
-
-    notes: list[str] = []
-    with within_memory(spec.source):
-        return _federation(read_memory(spec, given, notes), spec, model, seed, notes)
+        source = read_path(spec, notes) if rows is None else read_memory(spec, rows, notes)
+        return _federation(source, spec, model, seed, surveyor, notes)
 
 
 def _federation(
-    source: Source,
-    spec: Data,
-    model: Model,
-    seed: int,
-    notes: list[str],
+    source: Source, spec: Data, model: Model, seed: int, surveyor: Surveyor | None, notes: list[str]
 ) -> Federation:
     require_no_gap(source.first_gap, spec.missing)
-    labels, names, inferred = read_labels(source.labels, spec, model, notes)
+    if spec.client_column == "" and source.clients is not None:
+        notes.append("Ignored the source's own clients, since data.client_column is empty.")
+        source = replace(source, clients=None)
+    if source.clients is not None and not spec.exact_ids:
+        source = replace(source, clients=with_one_id_each(source.clients, spec.source, notes))
+    voters = survey = None
+    if surveyor is not None and source.clients is not None:
+        voters = np.unique(source.clients.codes[: source.train_rows], return_inverse=True)[1]
+    may_be_classes = stated_task(source.labels, spec, model) != "regression"
+    flat = flat_labels(source.labels, may_be_classes, voters, notes)
+    if surveyor is not None and voters is not None:
+        survey = surveyor(source, flat, voters, notes)
+    rows, columns = _features(source, spec, survey, notes)
+    labels, spelt, names, are_text = read_labels(
+        flat, source.train_rows, spec, model, survey, notes
+    )
     if labels.ndim > 1 and names and not model.is_own:
         raise InputError(
             f"{spec.source}: the labels have shape {labels.shape}. Give each row one label, or a "
             "one-hot vector; a label for each token needs a module of your own."
         )
-    if spec.client_column == "" and source.clients is not None:
-        notes.append("Ignored the source's own clients, since data.client_column is empty.")
-        source = replace(source, clients=None)
-    if source.clients is not None and not spec.exact_ids:
-        source = with_one_id_each(source, spec.source, notes)
-    if not source.columns and (keys := [f"data.{k}" for k in TABLE_KEYS if getattr(spec, k)]):
-        notes.append(f"Ignored {', '.join(keys)}, since the source is not a table.")
     split_seed = seed if spec.split_seed is None else spec.split_seed
     dealt = deal(source, labels, spec, split_seed, notes)
     train, owners, test, held = dealt.train, dealt.owners, dealt.test, dealt.validation
     # The digits stay in the order of their deal, on which every seeded run on them depends.
     train = train[np.lexsort((owners,) if spec.source == DIGITS else (train, owners))]
-    if names and (
-        unseen := [names[k] for k in np.setdiff1d(labels[test], labels[train]) if k >= 0]
-    ):
-        notes.append(f"Only test rows have the classes {listed(unseen)}.")
-    rows = source.features
     byte_images = rows.dtype == np.uint8 and channels_first(rows, []).ndim == 4
     parts = [train, test] if held is None else [train, test, held]
     features = _taken(rows, parts, in_place=not in_memory(spec.source))
@@ -188,18 +269,37 @@ def _federation(
         validation=None if held is None else (features[2], labels[held]),
         class_names=names,
         client_names=dealt.client_names,
-        columns=source.columns,
+        columns=columns,
         label_name=source.labels.name,
-        labels_are_text=are_text(source.labels),
+        labels_are_text=are_text,
         notes=list(dict.fromkeys(notes)),  # shards repeat each other's
         named_clients=source.clients is not None,
         keys=dealt.keys,
-        inferred=list(dict.fromkeys(inferred + source.inferred)),
+        label_names=spelt,
+        survey=survey,
+        separator=source.labels.separator,
         declares_classes=bool(spec.classes),
         byte_images=byte_images,
         are_pixels=byte_images and not in_memory(spec.source),
     )
-    return data if model.is_own else data.in_usual_form()
+    if model.is_own:  # whose outputs have a say in the classes
+        return data
+    return (data.with_classes(names) if names else data).in_usual_form()
+
+
+def _features(
+    source: Source, spec: Data, survey: Survey | None, notes: list[str]
+) -> tuple[Array, list[Feature]]:
+    """The rows as numbers and, for a table, how each of its columns was read."""
+    if not isinstance(given := source.features, list):
+        if keys := [f"data.{key}" for key in TABLE_KEYS if getattr(spec, key)]:
+            notes.append(f"Ignored {', '.join(keys)}, since the source is not a table.")
+        return given, []
+    if survey is not None:
+        given[:] = as_surveyed(given, survey.columns)
+    elif spec.feature_columns is None:
+        given[:] = [column for column in given if informative(column, source.train_rows, notes)]
+    return encode(given, spec.decimal, source.labels.separator, spec.source, notes)
 
 
 def _taken(rows: Array, parts: list[Integers], in_place: bool) -> list[Array]:

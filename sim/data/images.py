@@ -76,6 +76,17 @@ def decode_images(
     return pixels
 
 
+def in_colour(cells: pa.ChunkedArray, where: Where) -> NDArray[np.bool_]:
+    """Return which images are in colour, by their headers. A missing image is not."""
+    flags = np.zeros(len(cells), bool)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        for row, encoded in enumerate(_encoded(cells)):
+            with reading(place := where(row), "an image"):
+                flags[row] = bool(encoded and _opened(encoded, place).mode in _COLOUR)
+    return flags
+
+
 def _encoded(cells: pa.ChunkedArray) -> Iterator[bytes | None]:
     for chunk in cells.chunks:
         for cell in chunk.flatten()[cells.type.get_field_index("bytes")]:

@@ -1,5 +1,6 @@
 """What a source's labels mean: a class or a number for each row, or several of either."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,56 +11,62 @@ from numpy.typing import NDArray
 from fedbound.sim.config.data import Data
 from fedbound.sim.config.run import Model
 from fedbound.sim.data import limits
-from fedbound.sim.data.names import as_column, as_declared, classes, coded, is_text
-from fedbound.sim.data.source import Coded, LabelCells, first, listed
+from fedbound.sim.data.names import (
+    as_cells,
+    as_declared,
+    categories,
+    classes,
+    coded,
+    is_text,
+    ordered,
+    plain_whole,
+)
+from fedbound.sim.data.preprocessing import Feature
+from fedbound.sim.data.source import Coded, Integers, LabelCells, first, listed
+from fedbound.sim.data.survey.findings import Survey
+from fedbound.sim.data.survey.poll import require_several
 from fedbound.sim.data.tables import numerals
-from fedbound.sim.data.tables.features import Column, encode
+from fedbound.sim.data.tables.column import Column
+from fedbound.sim.data.tables.features import encode
 from fedbound.sim.errors import InputError
 
 IGNORED = -100  # torch's mark for a position without a label
 
 
+class Flat(NamedTuple):
+    """All the labels in one column, row after row."""
+
+    shape: tuple[int, ...]  # [rows, *positions]
+    cells: LabelCells
+
+    @property
+    def per_row(self) -> int:
+        return math.prod(self.shape[1:])
+
+
 class Labels(NamedTuple):
-    values: NDArray[Any]  # [rows, *positions]: indices of `names`, or without any, numbers
-    names: list[str]
-    inferred: list[str]  # what all users' rows settled together
+    values: NDArray[Any]  # [rows, *positions]: indices of `names`, or in a regression numbers
+    names: list[str]  # every label as it is spelt, whether or not it is a class
+    classes: list[str]  # none in a regression
+    are_text: bool = False  # by their type, though they may look like numbers
 
 
-def read_labels(given: LabelCells, spec: Data, model: Model, notes: list[str]) -> Labels:
-    """The task is the model's, or else a regression if the labels look like measurements."""
-    task = model.stated_task or ("classification" if spec.classes or given.as_spelt else None)
-    shape, cells = _flat(given, task != "regression", notes)
-    if shape[1:]:
-        where, each = given.where, len(cells) // shape[0]
-        given = given._replace(where=lambda k: where(k // each))
-    given = given._replace(values=cells)
-    if shape[1:] and pa.types.is_integer(cells.type):
-        task = task or "classification"
-    if task == "regression" or (task is None and _are_measurements(cells)):
-        values, inferred = _numbers(given, spec, notes)
-        inferred += ["that the label is a number (model.task)"] * (task is None)
-        return Labels(values.reshape(shape), [], inferred)
-    names, codes = _classes(given, bool(shape[1:]), spec, notes)
-    return Labels(codes.reshape(shape), names, ["the classes (data.classes)"] * (not spec.classes))
+def stated_task(given: LabelCells, spec: Data, model: Model) -> str | None:
+    """Return the task if the config settles it."""
+    return model.stated_task or ("classification" if spec.classes or given.as_spelt else None)
 
 
-def are_text(given: LabelCells) -> bool:
-    """Whether the source's own types say so. Text files and folders' names have no types."""
-    if isinstance(given.values, np.ndarray):
-        return all(isinstance(value, str) for value in given.values.flat[:1])
-    kind = given.values.type
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return given.typed and kind in (pa.string(), pa.large_string())
+def flat_labels(
+    given: LabelCells, of_classes: bool, owners: Integers | None, notes: list[str]
+) -> Flat:
+    """Return the labels in one column. If they may be classes, one-hot rows become their places.
 
-
-def _flat(
-    given: LabelCells, of_classes: bool, notes: list[str]
-) -> tuple[tuple[int, ...], pa.ChunkedArray]:
-    """The labels' shape, and all of them in one column."""
+    A private run gives the `owners` of the training rows, so that no one user decides that.
+    """
     values = given.values
     if not isinstance(values, np.ndarray):
         if not (pa.types.is_nested(values.type) and hasattr(values.type, "value_type")):
-            return (len(values),), values
+            return Flat((len(values),), given)
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
         if (odd := (lengths != lengths[0]) | (lengths == 0)).any():
             raise InputError(
@@ -68,20 +75,108 @@ def _flat(
             )
         values = pc.list_flatten(values).to_numpy().reshape(len(values), -1)
     values = values.reshape(-1) if values.size == len(values) else values
+    if of_classes and owners is not None and _may_be_one_hot(values):
+        require_several(~_are_one_hot(values), owners, given.where, "the labels are not one-hot")
     values = without_one_hot(values, notes) if of_classes else values
-    return values.shape, as_column(values.reshape(-1))
+    where, each = given.where, values.size // len(values)
+    cells, converted = as_cells(values.reshape(-1))
+    given = given._replace(values=cells, where=lambda k: where(k // each), converted=converted)
+    return Flat(values.shape, given)
 
 
 def without_one_hot(y: NDArray[Any], notes: list[str]) -> NDArray[Any]:
-    if y.ndim != 2 or y.dtype.kind not in "biuf":
-        return y
-    if not (((y == 1).sum(1) == 1) & ((y != 0).sum(1) == 1)).all():
+    if not (_may_be_one_hot(y) and _are_one_hot(y).all()):
         return y
     notes.append("Read the one-hot labels as the place of their 1.")
     return y.argmax(1)
 
 
-def _are_measurements(cells: pa.ChunkedArray) -> bool:
+def _may_be_one_hot(y: NDArray[Any]) -> bool:
+    return y.ndim == 2 and y.dtype.kind in "biuf"
+
+
+def _are_one_hot(y: NDArray[Any]) -> NDArray[np.bool_]:
+    return ((y == 1).sum(1) == 1) & ((y != 0).sum(1) == 1)
+
+
+def read_labels(
+    flat: Flat, train_rows: int, spec: Data, model: Model, survey: Survey | None, notes: list[str]
+) -> Labels:
+    """Read the labels as the survey found them, or without one as the training rows show them.
+
+    The task is then the model's, or else a regression if the labels look like measurements. A test
+    split adds no class, and its rows may lack a label.
+    """
+    given, count = flat.cells, train_rows * flat.per_row
+    training, task = given._replace(values=given.values[:count]), stated_task(given, spec, model)
+    several = flat.per_row > 1
+    if survey is not None:
+        regression = not survey.classes
+    elif task is None and not (several and pa.types.is_integer(given.values.type)):
+        regression = are_measurements(training.values)
+    else:
+        regression = task == "regression"
+    if regression:
+        return Labels(numbers_of(given, spec, survey, notes).reshape(flat.shape), [], [])
+
+    if spec.classes or given.as_spelt or (several and pa.types.is_integer(given.values.type)):
+        found = coded(training.values, given.where)
+    elif survey is not None:
+        found = plain_names(training, flat.per_row)
+    else:
+        found = classes(training.values, given.where, notes, given.cure)
+    names = _classes(found, training, several, spec, notes)
+    names = names if survey is None else survey.classes
+    limits.at_most(limits.CLASSES * (100 if several else 1), len(names), "classes", spec.source)
+    if len(names) < 2:
+        raise InputError(
+            f"{spec.source}: every row has the label {listed(names) or IGNORED}. Give two "
+            "classes or more, and check data.label_column if this is a table."
+        )
+    tested = Column("", given.values, given.where, is_category=True).at(
+        np.arange(count, len(given.values))
+    )
+    codes = np.full(len(tested.cells), -1)  # the last name, which is empty
+    others, codes[~tested.gaps()] = coded(
+        (own := tested.at(np.flatnonzero(~tested.gaps()))).cells, own.row_place
+    )
+    every = [*found.names, *others, ""]
+    values = np.concatenate(
+        [found.codes, np.where(codes < 0, len(others), codes) + len(found.names)]
+    )
+    are_text = _are_text(training, found, names if survey else None)
+    return Labels(values.reshape(flat.shape), every, names, are_text)
+
+
+def plain_names(given: LabelCells, per_row: int) -> Coded:
+    """Return each label's name by that label alone: 3.0 is the class 3."""
+    if given.as_spelt or per_row > 1:
+        return coded(given.values, given.where)
+    names, codes = categories(given.values, given.where, given.cure, [])
+    return ordered([*map(plain_whole, names)], codes)
+
+
+def _are_text(given: LabelCells, found: Coded, public: list[str] | None) -> bool:
+    """Whether the source's own types say so. Text files and folders' names have no types.
+
+    In a private run, a label that is not one of the `public` classes has no say.
+    """
+    kind = given.values.type
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    is_string = given.typed and kind in (pa.string(), pa.large_string())
+    if given.converted is None or public is None:
+        return is_string
+    counted = as_declared(found, public, None)[0].codes >= 0
+    converted = given.converted[: len(counted)]
+    if (counted & converted).any() and (texts := counted & ~converted).any():
+        raise InputError(
+            f"{given.where(first(texts))}: this label is text, and others are not. Give all the "
+            "labels one type."
+        )
+    return not (counted & converted).any()
+
+
+def are_measurements(cells: pa.ChunkedArray) -> bool:
     """Mostly fractions, or whole numbers that hardly repeat. A stray fraction is a slip."""
     if is_text(cells):
         cells = pc.utf8_trim_whitespace(cells.fill_null(""))
@@ -96,25 +191,27 @@ def _are_measurements(cells: pa.ChunkedArray) -> bool:
     return bool(many or np.mean(values != np.round(values)) > 0.5)
 
 
-def _numbers(
-    given: LabelCells, spec: Data, notes: list[str]
-) -> tuple[NDArray[np.float64], list[str]]:
-    """By the rules of a table's features."""
+def numbers_of(
+    given: LabelCells, spec: Data, survey: Survey | None, notes: list[str]
+) -> NDArray[np.float64]:
+    """Return a regression's labels, read by the rules of a table's features."""
     if spec.classes or given.as_spelt:
         raise InputError(
             "a regression's label is a number. Remove data.classes, and take the label out of "
             "data.category_columns."
         )
-    column = _Label("label", given.values, given.where)
+    column = _Label("label", given.values, given.where, converted=given.converted)
+    if survey is not None:
+        column = column._replace(known=Feature(name="label", decimal=survey.label_decimal))
     own: list[str] = []
-    values, (read,), inferred = encode([column], spec.decimal, given.separator, spec.source, own)
+    values, (read,) = encode([column], spec.decimal, given.separator, spec.source, own)
     if read.kind != "number":
         raise InputError(
             f"{given.where(0)}: a regression's label is a number, and these are names. Check "
             'data.label_column, or train a classifier, such as model.kind = "logistic".'
         )
     notes += own
-    return values[:, 0], inferred
+    return values[:, 0]
 
 
 class _Label(Column):
@@ -130,40 +227,26 @@ class _Label(Column):
         return ""
 
 
-def _classes(given: LabelCells, several: bool, spec: Data, notes: list[str]) -> Coded:
-    if given.as_spelt or spec.classes or (several and pa.types.is_integer(given.values.type)):
-        found = coded(given.values, given.where)
-    else:
-        found = classes(given.values, given.where, notes, given.cure)
-    ignored = np.zeros(len(found.codes), bool)
-    if (
-        str(IGNORED) in found.names
-        and not given.as_spelt
-        and str(IGNORED) not in (spec.classes or ())
-    ):
-        mark = found.names.index(str(IGNORED))
-        ignored = found.codes == mark
+def _classes(
+    found: Coded, given: LabelCells, several: bool, spec: Data, notes: list[str]
+) -> list[str]:
+    """The declared classes, or else all the labels that occur, less torch's mark for none."""
+    names, mark = found.names, str(IGNORED)
+    if mark in names and not given.as_spelt and mark not in (spec.classes or ()):
         if not several:
             raise InputError(
-                f"{given.where(first(ignored))}: the label {IGNORED} is torch's mark for a row "
-                "without one. Remove such rows; or, if it is a class, list it in data.classes."
+                f"{given.where(first(found.codes == names.index(mark)))}: the label {IGNORED} is "
+                "torch's mark for a row without one. Remove such rows; or, if it is a class, list "
+                "it in data.classes."
             )
         notes.append(f"Ignored the positions whose label is {IGNORED}.")
-        names = [name for k, name in enumerate(found.names) if k != mark]
-        found = Coded(names, np.where(ignored, 0, found.codes - (found.codes > mark)))
-    if spec.classes and found.names:
-        found, others = as_declared(found, spec.classes, "classes")
-        if others:
-            raise InputError(
-                f"{spec.source}: the labels {listed(others)} are not in data.classes. Add them, or "
-                "correct those rows."
-            )
-    limits.at_most(
-        limits.CLASSES * (100 if several else 1), len(found.names), "classes", spec.source
-    )
-    if len(found.names) < 2:
+        names = [name for name in names if name != mark]
+    if not (spec.classes and names):
+        return names
+    declared, others = as_declared(Coded(names, np.arange(0)), spec.classes, "classes")
+    if others:
         raise InputError(
-            f"{spec.source}: every row has the label {listed(found.names) or IGNORED}. Give two "
-            "classes or more, and check data.label_column if this is a table."
+            f"{spec.source}: the labels {listed(others)} are not in data.classes. Add them, or "
+            "correct those rows."
         )
-    return Coded(found.names, np.where(ignored, IGNORED, found.codes))
+    return declared.names

@@ -26,7 +26,7 @@ class Format(StrEnum):
     IDX = r"[-._]idx\d?(-\w+)?(\.gz)?$"
 
 
-_KNOWN = ".csv, .tsv, .txt, .parquet, LEAF .json, TFF .h5 (not .sqlite), .npz and IDX files"
+_KNOWN = ".csv, .tsv, .txt, .data, .parquet, LEAF .json, TFF .h5 (not .sqlite), .npz and IDX files"
 _SPLITS = {
     "train": r"train(ing)?",
     "test": r"test(ing)?|t10k",
@@ -42,7 +42,7 @@ def locate(path: Path, notes: list[str]) -> tuple[Format, Files]:
     if not path.is_file():
         problem = "not a regular file" if path.exists() else "no such file or folder"
         raise InputError(f'{path}: {problem}. Set data.source to a file, a folder or "digits".')
-    kind = _format(path)
+    kind = _format(path) or (Format.DELIMITED if _is_loose_table(path) else None)
     if kind is None:
         raise InputError(
             f"{path}: not a kind of file that fedbound reads, going by its name. It reads "
@@ -93,6 +93,14 @@ def _folder(folder: Path, notes: list[str]) -> tuple[Format, Files]:
     if unread := sorted(set(found) - {*files.train, *files.test}):
         notes.append(f"Left out the files {listed([str(p.relative_to(folder)) for p in unread])}.")
     return kind, files
+
+
+def _is_loose_table(path: Path) -> bool:
+    """Whether the name is one that text tables often have. In a folder it says too little."""
+    name = path.name.lower()
+    return "." not in name or bool(
+        re.search(rf"\.(data?|[dp]sv|asc|train|test)({_PACKED})?$", name)
+    )
 
 
 def _is_note(path: Path) -> bool:

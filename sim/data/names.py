@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedbound.sim.data import limits
-from fedbound.sim.data.source import Coded, Where, first, listed, quoted
+from fedbound.sim.data.source import Coded, Flags, Where, first, listed, quoted
 from fedbound.sim.errors import InputError
 
 # How programs write a missing value. "None" is left out: it is more often a real category.
 MISSING = frozenset({"na", "n/a", "nan", "null", "<na>", "#n/a", "?"})
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
+_WHOLE = re.compile(r"(-?[0-9]+)[.,](?!000$)0+")
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -41,12 +42,24 @@ def is_blank(cells: pa.ChunkedArray) -> bool:
 
 
 def as_column(values: Any) -> pa.ChunkedArray:
-    """A list, array or Series in Arrow. Values of mixed types become text."""
+    """Return a list, array or Series as an Arrow column. Values of mixed types become text."""
+    return as_cells(values)[0]
+
+
+def as_cells(values: Any) -> tuple[pa.ChunkedArray, Flags | None]:
+    """Return `as_column(values)` and, if their types were mixed, which values were not text.
+
+    A number that becomes text is spelt as it is named in a column of numbers, so that one word
+    among them renames nothing.
+    """
     try:
         column = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):
-        column = pa.array([None if value is None else str(value) for value in values], pa.string())
-    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+        whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values)
+        texts = [None if value is None else str(value) for value in whole]
+        converted = np.array([not isinstance(value, str | None) for value in values], bool)
+        return pa.chunked_array([pa.array(texts, pa.string())]), converted
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column]), None
 
 
 def coded(column: pa.ChunkedArray, where: Where, gap_cure: str = "") -> Coded:
@@ -131,6 +144,11 @@ def classes(column: pa.ChunkedArray, where: Where, notes: list[str], cure: str =
             f"{len(codes):,} rows, as a measurement would. {regression}{cure}."
         )
     return labels
+
+
+def plain_whole(name: str) -> str:
+    """Return 3 for 3.0 or 3,0, and any other name as it is. Three zeros may be thousands."""
+    return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
 
 
 def as_declared(found: Coded, declared: list[str], key: str | None) -> tuple[Coded, list[str]]:

@@ -8,21 +8,26 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
+from pandas.io.parsers.readers import STR_NA_VALUES
 
 from fedbound.sim.data.formats.frame import read_frame
 from fedbound.sim.data.formats.parts import first_gap
-from fedbound.sim.data.images import decode_images, holds_images
 from fedbound.sim.data.locate import Format, locate
-from fedbound.sim.data.preprocessing import Feature, Preprocessing
+from fedbound.sim.data.preprocessing import Preprocessing
 from fedbound.sim.data.reader import read_table
-from fedbound.sim.data.source import listed, quoted, require_no_gap
-from fedbound.sim.data.tables.features import UNDECLARED, Column, encode
+from fedbound.sim.data.source import first, listed, quoted, require_no_gap
+from fedbound.sim.data.tables.column import Column
+from fedbound.sim.data.tables.features import UNDECLARED, encode
+from fedbound.sim.data.tables.marks import CellReader
 from fedbound.sim.data.tables.roles import Header
 from fedbound.sim.data.tables.table import Table
 from fedbound.sim.errors import InputError
 
 _ORIGIN = "the rows"
+_CURE = "Read the table with pandas, stating its marks, and give the DataFrame."
 
 
 def new_rows(given: Any, steps: Preprocessing) -> NDArray[Any]:
@@ -54,7 +59,7 @@ def _table(given: Any, steps: Preprocessing) -> Table:
         kind, files = locate(Path(given), [])
         if kind not in (Format.DELIMITED, Format.PARQUET) or files.train != [Path(given)]:
             raise InputError(f"{given}: not a table. Give one CSV or Parquet file, or a DataFrame.")
-        return read_table(kind, Path(given), names[0], [])
+        return read_table(kind, Path(given), names[0], [], every_row=True)
     if isinstance(given, pd.Series) or (
         isinstance(given, Mapping) and not any(map(np.ndim, given.values()))
     ):
@@ -68,36 +73,46 @@ def _table(given: Any, steps: Preprocessing) -> Table:
 
 def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
     header = Header(table.names, table.origin)
-    columns = [
-        Column(
+    # A file with another separator than in training is likely from another locale.
+    keeps_marks = table.separator == steps.separator or table.separator not in (",", ";")
+    columns = []
+    for own in steps.columns:
+        place = header.find(own.name, "feature_columns")
+        column = Column(
             own.name,
-            table.columns[header.find(own.name, "feature_columns")],
+            table.columns[place],
             table.where,
             is_category=own.kind == "category",
-            declared=own.categories,
             may_lack=steps.missing == "impute",
-            stored=own,
+            known=own if keeps_marks else own.model_copy(update={"decimal": None}),
+            converted=table.converted.get(table.names[place]),
         )
-        for own in steps.columns
-    ]
-    if not table.rows:
+        _require_no_lost_category(column, own.categories)
+        columns.append(column)
+    rows = table.rows
+    if table.separator and steps.missing != "impute":  # empty rows at the end are no rows
+        filled = np.any([~Column("", cells, table.where).gaps() for cells in table.columns], 0)
+        rows = len(np.trim_zeros(filled, "b"))
+    if not rows:
         return np.empty(0)
-    if steps.columns[0].kind == "image" and holds_images(columns[0].cells):
-        return decode_images(columns[0].cells, columns[0].where, steps.columns[0].width, [])
+    if rows < table.rows:
+        columns = [column.at(np.arange(rows)) for column in columns]
     notes: list[str] = []
-    rows, read, _ = encode(columns, steps.decimal, table.separator, table.origin, notes)
-    for now, then in zip(read, steps.columns, strict=True):
-        if now.names != then.names:
-            raise InputError(
-                f"{table.origin}: column {quoted(now.name)} holds {_held(now)}, but in training "
-                f"it held {_held(then)}. Give it as it was."
-            )
+    reader = CellReader(steps.decimal, table.separator, _CURE)
+    features, _ = encode(columns, steps.decimal, table.separator, table.origin, notes, reader)
     for note in notes:
         if note.startswith(UNDECLARED):
             warnings.warn(note, stacklevel=1)
-    return rows
+    return features
 
 
-def _held(column: Feature) -> str:
-    kinds = {"number": "numbers", "category": "words", "image": "images"}
-    return kinds.get(column.kind, f"lists of {column.width:,} numbers")
+def _require_no_lost_category(column: Column, categories: list[str]) -> None:
+    """Refuse a null that may be a category such as None, which pandas reads as a missing value."""
+    if not (column.cells.null_count and (lost := sorted(STR_NA_VALUES & set(categories)))):
+        return
+    if not set(lost) & set(pc.unique(column.cells.cast(pa.string())).to_pylist()):
+        raise InputError(
+            f"{column.where(first(column.cells.is_null()))}: the value is missing, but pandas also "
+            f"reads the category {quoted(lost[0])} as missing. Give the file's path, or read it "
+            'with keep_default_na=False; write a true gap as "".'
+        )

@@ -20,6 +20,7 @@ class Feature(Public):
     kind: Literal["number", "vector", "category", "image"] = "number"
     width: int = Field(default=1, ge=1)  # a vector's numbers, or an image's channels
     categories: list[str] = []
+    decimal: Literal[".", ","] | None = None  # the mark that training gave to a cell such as 1.234
 
     @property
     def names(self) -> list[str]:
@@ -28,6 +29,17 @@ class Feature(Public):
         if self.kind == "vector":
             return [f"{self.name}[{k}]" for k in range(self.width)]
         return [self.name] * (self.kind == "number")
+
+
+def numeric_places(columns: list[Feature], width: int) -> tuple[list[int], list[str]]:
+    """Return the places and names of all features but the one-hot ones.
+
+    Arrays have no `columns`, and their `width` features are named by their numbers.
+    """
+    named = [(name, column.kind) for column in columns for name in column.names]
+    named = named or [(str(k), "number") for k in range(width)]
+    places = [k for k, (_, kind) in enumerate(named) if kind != "category"]
+    return places, [named[k][0] for k in places]
 
 
 class Scaling(Public):
@@ -73,7 +85,8 @@ class Statistics(Public):
 
 class Preprocessing(Public):
     columns: list[Feature] = []  # of a table
-    decimal: Literal[".", ","] | None = None
+    decimal: Literal[".", ","] | None = None  # if it was declared
+    separator: str = ""  # of the text table that it was trained on
     missing: Literal["refuse", "impute"] = "refuse"
     pixels: bool = False  # whether the rows are 8-bit images, to be divided by 255
     statistics: Statistics | None = None

@@ -17,7 +17,7 @@ from fedbound.sim.data.formats.parquet import read_parquet
 from fedbound.sim.data.formats.tff import read_tff
 from fedbound.sim.data.locate import Format, locate
 from fedbound.sim.data.source import Files, Source
-from fedbound.sim.data.tables.repeats import without_repeated_header
+from fedbound.sim.data.tables.repeats import without_repeats
 from fedbound.sim.data.tables.table import Table, from_tables
 from fedbound.sim.errors import InputError
 
@@ -31,12 +31,16 @@ def read_path(spec: Data, notes: list[str]) -> Source:
     return replace(source, has_test_split=True) if files.test else source
 
 
-def read_table(kind: Format, path: Path, known_column: str | None, notes: list[str]) -> Table:
-    """`known_column` helps to find a text file's header."""
-    read = (
-        read_parquet(path) if kind is Format.PARQUET else read_delimited(path, known_column, notes)
-    )
-    return without_repeated_header(read, notes)
+def read_table(
+    kind: Format, path: Path, known_column: str | None, notes: list[str], every_row: bool = False
+) -> Table:
+    """Read a CSV or Parquet file. `known_column` helps to find a text file's header.
+
+    With `every_row`, a text file's rows are kept even if all their cells are empty.
+    """
+    if kind is Format.PARQUET:
+        return without_repeats(read_parquet(path), notes)
+    return without_repeats(read_delimited(path, known_column, notes, every_row), notes)
 
 
 def _read(kind: Format, files: Files, spec: Data, notes: list[str]) -> Source:
@@ -60,7 +64,7 @@ def _read(kind: Format, files: Files, spec: Data, notes: list[str]) -> Source:
 
 def read_memory(spec: Data, given: Any, notes: list[str]) -> Source:
     if isinstance(given, pd.DataFrame):
-        table = without_repeated_header(read_frame(given, spec.source), notes)
+        table = without_repeats(read_frame(given, spec.source), notes)
         return from_tables([table], [], spec, notes)
     if isinstance(given, Mapping):
         return read_arrays(given, spec.source, notes)

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.errors import InputError
 
+if TYPE_CHECKING:
+    from fedbound.sim.data.tables.column import Column
+
 Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 IMPUTE = '; or set data.missing = "impute"'  # to end the refusal of a gap among features
 Where = Callable[[int], str]  # a row's place, as its user would look it up
 
@@ -46,21 +49,25 @@ class LabelCells(NamedTuple):
     separator: str = ""  # of a text table
     name: str = "y"
     typed: bool = True  # whether text is text by its type, and not for lack of types
+    converted: Flags | None = None  # as in a `Column`
 
 
 @dataclass(frozen=True)
 class Source:
     """Rows in file order. The last `test_rows` are the source's own test split."""
 
-    features: NDArray[Any]  # 8-bit pixels stay bytes until they are dealt, at a quarter the memory
+    # An array, or the columns of a table that may become features. 8-bit pixels stay bytes until
+    # they are dealt, at a quarter the memory.
+    features: "NDArray[Any] | list[Column]"
     labels: LabelCells
     clients: Coded | None = None  # may stop short of the test rows
     test_rows: int = 0
-    columns: list[Feature] = field(default_factory=list)  # of a table
     first_gap: str = ""  # the place of a NaN among arrays' features
     has_test_split: bool = False  # even an empty one
-    shards: list[tuple[str, int]] = field(default_factory=list)  # training files, and their rows
-    inferred: list[str] = field(default_factory=list)  # what all rows settled together
+
+    @property
+    def train_rows(self) -> int:
+        return len(self.labels.values) - self.test_rows
 
 
 def require_no_gap(place: str, missing: str) -> None:

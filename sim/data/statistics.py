@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbound.sim.data.curator import Array, Curator
 from fedbound.sim.data.source import Integers
-
-Array = NDArray[np.float64]
 
 _TINY, _HUGE = 1e-30, 1e30  # the sizes that the search spans
 _STEPS = 32  # which place the centre to within 7e-8 of itself
@@ -23,21 +22,6 @@ _SEARCH, _HISTOGRAM = 0.25, 0.4  # shares of the cost of a column without bounds
 _CLEARLY = 5.5  # deviations: noise alone lifts a column's bin so far with a chance of 4e-6
 _RARE = 1e-3  # the share of users below which a bin holds outliers, whatever the noise
 _REACH = 8  # radii, beyond which a value is clipped in use
-
-
-class Curator:
-    """Gaussian releases that together are one Gaussian mechanism with this multiplier."""
-
-    def __init__(self, noise_multiplier: float, rng: np.random.Generator):
-        self.noise_multiplier, self._rng, self._spent = noise_multiplier, rng, 0.0
-
-    def release(self, sums: Array, sensitivity: float, share: float) -> tuple[Array, float]:
-        """Sums that one user moves by at most `sensitivity`, with noise; and its deviation."""
-        self._spent += share
-        if self._spent > 1 + 1e-12:
-            raise RuntimeError("the statistics would cost more than is accounted for")
-        deviation = self.noise_multiplier * sensitivity / math.sqrt(share) * (1 + 1e-9)
-        return sums + deviation * self._rng.standard_normal(sums.shape), deviation
 
 
 class Estimate(NamedTuple):
@@ -50,45 +34,64 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    values: Array, counts: Integers, bounds: Array, curator: Curator, replicates: int = 1
+    values: Array,
+    counts: Integers,
+    bounds: Array,
+    curator: Curator,
+    replicates: int = 1,
+    users: float = 0,
+    narrow: bool = False,
 ) -> Estimate:
-    """`values` [rows, d] are sorted by user, with NaN for a gap; `counts` has each user's rows.
+    """Estimate each column's range, mean and spread, spending all of the curator's budget.
 
-    `bounds` [2, d] are public, or NaN.
+    Args:
+        values: [rows, d], sorted by user, with NaN for a gap.
+        counts: The number of rows of each user.
+        bounds: [2, d], each column's public low and high, or NaN.
+        curator: The source of the noise.
+        replicates: The number of independent estimates.
+        users: A public figure for the number of users, which tells outliers from the bulk.
+        narrow: Whether to search within the bounds too, since they may be far wider than needed.
     """
-    weights = _weights(values, counts)
+    weights, unknown = _weights(values, counts), np.isnan(bounds[0])
     values = np.nan_to_num(values)
-    unknown = np.isnan(bounds[0])
-    part = unknown.mean()
+    if not unknown.all():
+        values = np.fmin(np.fmax(values, bounds[0]), bounds[1])
+    sought = unknown | narrow
+    part = sought.mean()
     centre, radius = (np.tile(v, (replicates, 1)) for v in (bounds.mean(0), np.ptp(bounds, 0) / 2))
-    seen, wide = np.ones((2, *centre.shape), bool)
+    seen, wide, found = np.ones((3, *centre.shape), bool)
+    found &= sought
     if part:
-        own = (values, weights) if part == 1 else (values[:, unknown], weights[:, unknown])
-        centre[:, unknown] = middle = _centre(*own, curator, _SEARCH * part, replicates)
+        own = (values, weights) if part == 1 else (values[:, sought], weights[:, sought])
+        middle = _centre(*own, curator, _SEARCH * part, replicates)
         close = _CLOSE * (np.abs(middle) + _TINY)
         bins, deviation = curator.release(
-            _histogram(*own, middle, close), math.sqrt(unknown.sum()), _HISTOGRAM * part
+            _histogram(*own, middle, close), math.sqrt(sought.sum()), _HISTOGRAM * part
         )
-        full = bins > max(_CLEARLY * deviation, _RARE * len(counts))
+        full = bins > max(_CLEARLY * deviation, _RARE * users)
         octave = (full * np.arange(_OCTAVES + 1)).max(-1)
-        radius[:, unknown] = close * 2.0**octave
-        seen[:, unknown], wide[:, unknown] = full.any(-1), octave > 0
+        far = close * 2.0**octave
+        # Bounds stay in use unless the search has found a spread, and a much narrower one.
+        found[:, sought] = better = unknown[sought] | (octave > 0) & (2 * far < radius[:, sought])
+        for whole, new in (centre, middle), (radius, far), (seen, full.any(-1)), (wide, octave > 0):
+            whole[:, sought] = np.where(better, new, whole[:, sought])
     sums, deviation = curator.release(
         _moments(values, weights, centre, radius),
         math.sqrt(3 * values.shape[1]),
         1 - (_SEARCH + _HISTOGRAM) * part,
     )
-    users, total, squares = sums.swapaxes(0, 1)
-    users = np.maximum(users, max(deviation, 1))
-    mean = np.clip(total / users, -1, 1)
-    variance, least = np.minimum(squares / users - mean**2, 1), np.maximum(deviation / users, 1e-12)
+    count, total, squares = sums.swapaxes(0, 1)
+    count = np.maximum(count, max(deviation, 1))
+    mean = np.clip(total / count, -1, 1)
+    variance, least = np.minimum(squares / count - mean**2, 1), np.maximum(deviation / count, 1e-12)
     # A search that strayed leaves all the values at one distance from its centre.
-    strayed = unknown & (variance < 2 * least) & (np.abs(mean) > 0.25)
+    strayed = found & (variance < 2 * least) & (np.abs(mean) > 0.25)
     # With no bin but the first, all that is left of a value is the side on which it lies.
     reach = radius * np.where(wide, _REACH, 1)
     return Estimate(
-        low=np.where(unknown, centre - reach, bounds[0]),
-        high=np.where(unknown, centre + reach, bounds[1]),
+        low=np.where(found, np.fmax(centre - reach, bounds[0]), bounds[0]),
+        high=np.where(found, np.fmin(centre + reach, bounds[1]), bounds[1]),
         mean=centre + radius * mean,
         spread=radius * np.where(wide, np.sqrt(np.maximum(variance, least)), 1),
         located=seen & ~strayed,

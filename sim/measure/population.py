@@ -97,7 +97,9 @@ class Population:
         if "share" not in self.each:
             return values.mean(1)
         first = values[:, :1]  # so that equal values are exactly their mean
-        return first[:, 0] + _summed(values - first, self.each["share"], 1) / self._now.clients
+        return (
+            first[:, 0] + _summed(values - first, self.each["share"], 1) / self._run.problem.clients
+        )
 
     def train_everyone(self, cohort: Cohort) -> None:
         """For a round whose own blocks do not hold all N clients."""
@@ -110,11 +112,15 @@ class Population:
 
     @cached_property
     def mean(self) -> Measured:
-        return {name: total / self._now.clients for name, total in self._gathered.sums().items()}
+        return {
+            name: total / self._run.problem.clients for name, total in self._gathered.sums().items()
+        }
 
     @cached_property
     def by_step(self) -> Measured:
-        return {name: total / self._now.clients for name, total in self._steps.sums().items()}
+        return {
+            name: total / self._run.problem.clients for name, total in self._steps.sums().items()
+        }
 
     @cached_property
     def spread(self) -> Tensor:
@@ -137,7 +143,7 @@ class Population:
     @cached_property
     def expected(self) -> Expected:
         """Squaring one draw of m would inflate the bias, so a random problem gets a second."""
-        run, t, clients = self._run, self._now.round, self._now.clients
+        run, t, clients = self._run, self._now.round, self._run.problem.clients
         update = other = self.mean["update"]
         alpha = self.average(self.each["alpha"])
         variance = torch.zeros_like(alpha)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 from fedbound.sim.compute.devices import seeded
 from fedbound.sim.data.federation import Federation, numbers
 from fedbound.sim.data.images import channels_first
-from fedbound.sim.data.labels import IGNORED
 from fedbound.sim.data.source import listed
+from fedbound.sim.data.survey.poll import require_several
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.learner import Rows, as_tensor
@@ -23,11 +22,6 @@ from fedbound.sim.models.user_module import Manner, blamed, cast_indices, tensor
 
 Shape = tuple[int, ...]
 _CPU = torch.device("cpu")
-_WHOLE = "whether all the features are whole numbers (an array of integers)"
-_SOFTMAX = (
-    "Warning: the model ends in a softmax or a sigmoid, and cross-entropy takes its outputs for "
-    "logits. Return the logits, or give your own loss."
-)
 
 
 class Fit(NamedTuple):
@@ -52,8 +46,7 @@ def fit(
 ) -> Fit:
     """The first form in which the module takes the rows, starting with the one they were given in.
 
-    `make` gets a row's shape. With `own_loss`, the outputs may be probabilities, and a
-    regression's may have any shape.
+    `make` gets a row's shape. With `own_loss`, a regression's outputs may have any shape.
     """
     failures = []
     laid_out = channels_first(data.features[:1], []).shape != data.features[:1].shape
@@ -73,10 +66,6 @@ def fit(
             rows(data.features[:1])
             manner = Manner(output, _resting(module), form.casts_indices)
             named = named.with_notes(*notes)
-            if data.features.dtype.kind == "f" and (
-                form.casts_indices or form.dtype == torch.int64
-            ):
-                named = replace(named, inferred=[*named.inferred, _WHOLE])
             return Fit(module, named, _rows(data, form), task, manner, as_images)
     raise min(failures, key=_about_dtypes)
 
@@ -103,7 +92,7 @@ def _forms(data: Federation, module: nn.Module, as_images: bool) -> Iterator[_Fo
     kept, indices = _Form(as_images, None), _Form(as_images, torch.int64)
     if data.features.dtype.kind == "f":
         yield from (kept, *floats)
-        if all(np.array_equal(rows, np.round(rows)) for rows in data.all_features):
+        if _are_whole(data):
             yield indices
         yield kept._replace(casts_indices=True)
     elif data.are_pixels:
@@ -111,6 +100,18 @@ def _forms(data: Federation, module: nn.Module, as_images: bool) -> Iterator[_Fo
     else:
         yield from (kept, indices, *floats)
     yield from (form._replace(casts_indices=True) for form in floats)
+
+
+def _are_whole(data: Federation) -> bool:
+    """Whether all the features are whole numbers. In a private run no one user may decide that."""
+    fractional = np.concatenate(
+        [(rows != np.round(rows)).any(tuple(range(1, rows.ndim))) for rows in data.all_features]
+    )
+    if data.survey is not None:
+        owners = np.arange(len(data.counts)).repeat(data.counts)
+        what = "a row has a fraction, where the model takes whole numbers"
+        require_several(fractional, owners, lambda _: "the features", what)
+    return not fractional.any()
 
 
 def _rows(data: Federation, form: _Form, notes: list[str] | None = None) -> Rows:
@@ -206,8 +207,9 @@ def _task(outputs: Tensor, data: Federation, own_loss: bool) -> tuple[Federation
             if named := _numbered(data, outputs.shape[axis]):
                 notes = [f"Took axis {axis} of the model's output for the classes."]
                 notes *= len(axes) > 1 and each > 1
-                notes += [_SOFTMAX] * (chances and not own_loss)
-                task = Classification(outputs.shape[axis], axis, chances and own_loss)
+                chances = chances or _sum_to_one(outputs, axis)
+                notes += ["Took the model's outputs for probabilities."] * chances
+                task = Classification(outputs.shape[axis], axis, chances)
                 return named.with_notes(*notes), task
     raise InputError(
         f"the model returns {tuple(outputs.shape)} for {rows} rows. It should return {wanted}."
@@ -219,20 +221,32 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _numbered(data: Federation, outputs: int) -> Federation | None:
-    """Labels that are places among the outputs stay those places, as in torch."""
-    if outputs <= data.classes or data.declares_classes:
-        return data if outputs >= data.classes else None
-    if not all(name.lstrip("-").isdecimal() for name in data.class_names):
-        return data
-    places = np.array([int(name) for name in data.class_names], dtype=object)
-    if outside := [name for name in data.class_names if not 0 <= int(name) < outputs]:
+    """The data with a class for each output, or None if the outputs are too few.
+
+    Labels that are places among the outputs stay those places, as in torch.
+    """
+    names = data.class_names
+    if outputs < len(names):
+        return None
+    numbered = all(name.lstrip("-").isdecimal() for name in names)
+    if outputs == len(names) or data.declares_classes or not numbered:
+        return data.with_classes(names)
+    if outside := [name for name in names if not 0 <= int(name) < outputs]:
         raise InputError(
             f"the model has {outputs:,} outputs, and none for the labels {listed(outside)}. Number "
             "the labels from 0, or list them in data.classes in the order of the outputs."
         )
-    table = places.astype(np.int64)
-    moved = data.with_labels(lambda old: np.where(old == IGNORED, old, table[old.clip(min=0)]))
-    return replace(moved, classes=outputs, class_names=[str(k) for k in range(outputs)])
+    return data.with_classes([str(k) for k in range(outputs)])
+
+
+def _sum_to_one(outputs: Tensor, axis: int) -> bool:
+    """Whether each row's outputs are probabilities, however the module has computed them."""
+    values, slack = outputs.detach().double(), 16 * max(torch.finfo(outputs.dtype).eps, 1e-6)
+    return bool(
+        outputs.shape[axis] > 1
+        and (values >= 0).all()
+        and ((values.sum(axis) - 1).abs() < slack).all()
+    )
 
 
 def _are_chances(outputs: Tensor) -> bool:

@@ -85,7 +85,7 @@ class Learner(Problem):
         self._row_weights = torch.from_numpy(shares).to(device)
         self.clients, self._mean_count = len(data.counts), len(data.labels) / len(data.counts)
         self.names = Names(data.class_names, data.feature_names, data.client_names)
-        self.named_clients, self.keys, self.inferred = data.named_clients, data.keys, data.inferred
+        self.named_clients, self.keys = data.named_clients, data.keys
         self.sample_width = batch_size or 0
 
     @abstractmethod

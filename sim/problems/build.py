@@ -14,8 +14,10 @@ from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.compute.devices import find_device, seeded
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Config, Model
-from fedbound.sim.data.federation import Federation, federation_from_memory, load_federation
+from fedbound.sim.data.federation import Federation, Surveyor, load_federation
 from fedbound.sim.data.preprocessing import Statistics
+from fedbound.sim.data.survey.findings import Survey
+from fedbound.sim.data.survey.surveyor import take_survey
 from fedbound.sim.errors import InputError, failure
 from fedbound.sim.files.user_code import load_callable
 from fedbound.sim.models import architectures
@@ -41,12 +43,14 @@ def build_problem(
     loss: Loss | None = None,
     device: torch.device | None = None,
     statistics: Statistics | None = None,
+    survey: Survey | None = None,
+    surveys: bool = True,
     data: Federation | None = None,
 ) -> Problem:
     """`rows`, `module` and `loss` are what the config's names for objects in memory stand for.
 
-    `statistics` are those of a stored run that is to go on. `data` is the source, if it has been
-    read and dealt.
+    `statistics` and `survey` are those of a stored run that is to go on, and `surveys` is false if
+    that run took none. `data` is the source, if it has been read and dealt.
     """
     device = device or find_device(config.device)
     dtype = getattr(torch, config.dtype)
@@ -58,9 +62,10 @@ def build_problem(
     for name, given in (config.data.source, rows), (model.kind, module), (model.loss or "", loss):
         if in_memory(name) and given is None:
             raise InputError(f"{name} was given to fedbound.train, and is not stored; name a file.")
-    if rows is not None:
-        data = federation_from_memory(config.data, config.seed, rows, model)
-    data = data or load_federation(config.data, config.seed, model)
+    surveyor: Surveyor | None = None
+    if config.private and surveys:
+        surveyor = partial(take_survey, config) if survey is None else lambda *_: survey
+    data = data or load_federation(config.data, config.seed, model, rows, surveyor)
     data, statistics = scaled(config, data, statistics)
     notes: list[str] = []
     if loss is None and model.loss is not None:
@@ -91,12 +96,15 @@ def build_problem(
     problem.description = described(problem, config.data, model, data, statistics, found)
     takes_ids = problem.description.casts_indices and model.is_own
     takes_ids |= not problem.features.is_floating_point()
-    if config.data.scale == "none" and config.on_own_data and not takes_ids:
+    if config.on_own_data and not (takes_ids or (statistics and statistics.features.spread)):
         data = data.with_notes(*warning_on_scales(data, model))
-    if statistics is not None:
+    problem.survey, problem.absent_clients = data.survey, data.unlabelled_users
+    if data.survey is not None:
+        problem.statistics_noise = data.survey.noise_multiplier
+    elif statistics and (statistics.noise_multiplier or config.data.statistics_noise == 0):
         problem.statistics_noise = statistics.noise_multiplier
-        if statistics.label and statistics.label.spread:
-            problem.loss_unit = statistics.label.spread[0] ** 2
+    if statistics and statistics.label and statistics.label.spread:
+        problem.loss_unit = statistics.label.spread[0] ** 2
     size = f"Model: {model.kind}, with {len(problem.start):,} parameters to train"
     problem.notes = [*data.describe(), size, *notes]
     return problem

@@ -23,6 +23,7 @@ def described(
     steps = Preprocessing(
         columns=data.columns,
         decimal=spec.decimal,
+        separator=data.separator,
         missing=spec.missing,
         pixels=data.byte_images and problem.features.is_floating_point(),
         statistics=statistics,

@@ -15,7 +15,7 @@ from fedbound.sim.data.source import Integers
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.learner import Learner
 from fedbound.sim.problems.build import build_problem
-from fedbound.sim.problems.scaling import statistics_for
+from fedbound.sim.problems.scaling import may_scale, statistics_for
 
 FOLDS = 5
 _FEWEST_USERS = 2 * FOLDS
@@ -37,7 +37,8 @@ class Pilot:
         assert config.data is not None
         spec = config.data
         whole = spec.model_copy(update={"test_fraction": 0, "validation_fraction": 0})
-        self.data = data = load_federation(whole, config.seed, model=config.model or Model())
+        data = load_federation(whole, config.seed, model=config.model or Model())
+        self.data = data = data.with_classes(data.class_names) if data.class_names else data
         if (size := len(data.counts)) < _FEWEST_USERS:
             raise InputError(f"the pilot has {size} users. Give at least {_FEWEST_USERS}.")
         self.has_test_split = len(data.test_labels) > 0
@@ -90,7 +91,7 @@ class Pilot:
 
     def _statistics(self, config: Config, kept: Integers, users: Integers) -> Statistics | None:
         assert config.data is not None
-        if not config.data.takes_statistics:
+        if not may_scale(config, self.data) and config.data.missing != "impute":
             return None
         fitting = _MOST_COPIED * len(self.data.counts) // self.data.features.size
         drawn = np.resize(users, min(self.clients, max(fitting, len(users))))

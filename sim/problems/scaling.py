@@ -1,38 +1,45 @@
 """Scaling a table and filling its gaps, by statistics that the run pays for."""
 
 import math
+import warnings
 from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedbound.sim.algorithm.draws import Purpose, generator
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.config.data import Data
-from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config, Model
+from fedbound.sim.data import budget
+from fedbound.sim.data.bounds import are_near_one, declared_bounds, percentiles, round_ranges
+from fedbound.sim.data.curator import Array, Curator
 from fedbound.sim.data.federation import Federation
-from fedbound.sim.data.preprocessing import Scaling, Statistics
-from fedbound.sim.data.source import listed, quoted
-from fedbound.sim.data.statistics import Curator, estimate
-from fedbound.sim.data.tables.roles import folded
+from fedbound.sim.data.preprocessing import Scaling, Statistics, numeric_places
+from fedbound.sim.data.source import Flags, Integers, listed, quoted
+from fedbound.sim.data.statistics import Estimate, estimate
+from fedbound.sim.data.survey.poll import as_lines
 from fedbound.sim.errors import InputError
 
-# Users for each unit of σ·√columns: more gain little, and with fewer the search often fails.
-_AMPLE, _SCARCE = 300, 60
-_LEAST_SHARE, _MOST_SHARE = 0.05, 0.3  # of the run's cost, as 1/σ² of one Gaussian mechanism
 _USUAL_SIZES = 0.01, 100.0  # of a column's largest value
+_CRUSHED = 0.2  # a column is lost if scaling leaves it less than this share of its due range
+_MOST_CHECKED = 5_000  # users, on whom that is checked
 
 
 def scaled(
     config: Config, data: Federation, earlier: Statistics | None
 ) -> tuple[Federation, Statistics | None]:
-    """`earlier` are a stored run's. To draw them again would spend their cost again."""
-    assert config.data is not None
-    if not config.data.takes_statistics:
-        return data, None
-    statistics = earlier or statistics_for(config, data, len(data.counts))
-    if earlier and earlier.features.places != _numeric_places(data):
+    """Return the data, scaled and filled as the config asks, and the statistics that did it.
+
+    `earlier` are a stored run's. To draw them again would spend their cost again.
+    """
+    users = data.survey.clients if data.survey else len(data.counts)
+    statistics = earlier or statistics_for(config, data, users)
+    if (
+        earlier
+        and earlier.features.places != numeric_places(data.columns, data.features.shape[1])[0]
+    ):
         raise InputError("the data has other columns than the stored run had. Restore it.")
     if statistics is None:
         return data, None
@@ -40,114 +47,150 @@ def scaled(
     return data.with_labels(statistics.label.applied) if statistics.label else data, statistics
 
 
-def usual_noise(protocol: Protocol, clients: int, columns: int) -> float:
-    """As much as the statistics can bear, within the shares of the budget that they may take.
+class _Columns(NamedTuple):
+    """The numeric features and, if it is scaled too, the label after them."""
 
-    This only chooses a multiplier. The accountant then finds what it costs.
-    """
-    sensitivity = 1 if protocol.sampling == "poisson" else 2
-    if budget := protocol.target_epsilon or protocol.max_epsilon:
-        from dp_accounting import get_sigma_gaussian
+    places: list[int]  # of the features in a row
+    names: list[str]
+    values: Array  # [rows, names]
+    sample: Array  # one row each of some users
 
-        with np.errstate(divide="ignore"):  # of a δ(ε) that underflows, far from the answer
-            whole = sensitivity * get_sigma_gaussian(budget, protocol.delta)
-    elif protocol.sigma:
-        sigma, rate = protocol.sigma / sensitivity, protocol.cohort_size / clients
-        one_round = min(rate**2 * math.expm1(min(sigma**-2, 100)), sigma**-2)  # by the CLT
-        whole = sensitivity * math.sqrt((1 - _MOST_SHARE) / (protocol.rounds * one_round))
-    else:
-        return 0.0
-    bearable = clients / (_AMPLE * math.sqrt(columns))
-    sigma = np.clip(bearable, whole / math.sqrt(_MOST_SHARE), whole / math.sqrt(_LEAST_SHARE))
-    return float(f"{sigma.clip(1e-6, 1e6):.3g}")
+    @classmethod
+    def of(cls, data: Federation, with_label: bool) -> "_Columns":
+        if data.features.ndim != 2:
+            raise InputError(
+                f"data.scale and data.missing are for flat rows, and these have the shape "
+                f"{data.features.shape[1:]}. Remove both keys, and scale by public constants."
+            )
+        places, names = numeric_places(data.columns, data.features.shape[1])
+        values = data.features[:, places].astype(np.float64, copy=False)
+        if with_label:
+            values = np.column_stack([values, data.labels.reshape(len(values), -1)])
+            names += [data.label_name] * data.classes
+        firsts = data.counts.cumsum() - data.counts
+        return cls(places, names, values, values[firsts[:: -(-len(firsts) // _MOST_CHECKED)]])
+
+
+def may_scale(config: Config, data: Federation) -> bool:
+    """Whether the run standardises its features. A simulation may yet find no need to."""
+    assert config.data is not None
+    if data.survey is not None:
+        return data.survey.scales
+    is_table = bool(data.columns) and data.features.ndim == 2
+    return budget.may_scale(config.data, config.model or Model(), is_table)
 
 
 def statistics_for(config: Config, data: Federation, users: int) -> Statistics | None:
-    """None if there is no column of numbers. Only a forecast has more `users` than the data."""
-    spec = config.data
+    """Draw the statistics that scale the data and fill its gaps, or return None if it needs none.
+
+    `users` is N as the run states it. Only a forecast has far more than the data.
+    """
+    spec, survey, scales = config.data, data.survey, may_scale(config, data)
     assert spec is not None
-    if data.features.ndim != 2:
-        raise InputError(
-            f"data.scale and data.missing are for flat rows, and these have the shape "
-            f"{data.features.shape[1:]}. Remove both keys, and scale by public constants."
-        )
-    places, scales = _numeric_places(data), spec.scale == "private"
-    names = [_names(data)[k] for k in places]
-    values = data.features[:, places].astype(np.float64, copy=False)
-    # A user's own loss may mean anything by the label's units.
-    if scales and not data.class_names and (config.model or Model()).loss is None:
-        values = np.column_stack([values, data.labels.reshape(len(values), -1)])
-        names += [data.label_name] * data.classes
-    if not names:
+    if not scales and spec.missing != "impute":
         return None
-    sigma = spec.statistics_noise
-    sigma = usual_noise(config.protocol, users, len(names)) if sigma is None else sigma
+    # A user's own loss may mean anything by the label's units.
+    with_label = scales and not data.class_names and (config.model or Model()).loss is None
+    columns = _Columns.of(data, with_label)
+    if not columns.names:
+        return None
+    bounds, root = declared_bounds(spec, columns.names), math.sqrt(len(columns.names))
+    if survey is not None:
+        assert survey.noise_multiplier is not None
+        sigma, present = survey.noise_multiplier, users
+        noise = sigma / math.sqrt(survey.statistics_share)
+    else:
+        sigma, present = _simulated_noise(config, users, root), len(data.counts)
+        noise = sigma * (present / users)
+    enough = present >= budget.SCARCE * noise * root
+    # As a private run would, a simulation leaves the features alone if it can. If it cannot, it
+    # reads the exact statistics, where a private run would be refused.
+    lenient = survey is None and scales and spec.scale == "auto" and spec.statistics_noise is None
+    if lenient and not (enough or spec.bounds) and are_near_one(columns.sample):
+        unscaled = {"data": spec.model_copy(update={"scale": "none"})}
+        return statistics_for(config.model_copy(update=unscaled), data, users)
     # The key of secret noise is dropped: a resumed run reads the statistics, and draws none.
     place = 0, Purpose.STATISTICS
     rng = Secret().generator(*place) if config.secret else generator(config.seed, *place)
-    bounds = _bounds(spec, names)
-    found = estimate(values, data.counts, bounds, Curator(sigma * (len(data.counts) / users), rng))
-    low, high, mean, spread, located, varies = (each[0] for each in found)
-    own, of_label = slice(len(places)), slice(len(places), None)
-    if not varies[of_label].all():
-        raise InputError(
-            f"the spread of the label does not show through the statistics' noise among {users:,} "
-            f"users. Give its range as data.bounds = {{ {quoted(data.label_name)} = [low, high] }}."
-        )
-    label = None
-    if labels := len(names) - len(places):  # one spread, so that the loss weighs them as before
-        common = math.sqrt(np.mean(spread[of_label] ** 2))
-        label = Scaling(places=[*range(labels)], mean=[*mean[of_label]], spread=[common] * labels)
-    if scales:
-        mean, spread, low, high = (each[own].tolist() for each in (mean, spread, low, high))
-        features = Scaling(places=places, mean=mean, spread=spread, low=low, high=high)
-    else:
-        features = Scaling(places=places, mean=np.where(located, mean, 0).tolist())
-    notes = [*_account(spec, len(places), label is not None, sigma)]
-    if unseen := [names[k] for k in np.flatnonzero(~(varies if scales else located))]:
-        outcome = "Each keeps at most the side on which a value lies" if scales else "Gaps get 0"
-        notes.append(
-            f"Too few users' values stood out from the noise in {listed(unseen)}. {outcome}; "
-            "give data.bounds for more."
-        )
-    if np.isnan(bounds).any() and users < _SCARCE * sigma * math.sqrt(len(names)):
+    estimated = partial(estimate, columns.values, data.counts, bounds, users=present)
+    found = estimated(Curator(noise, rng), narrow=enough)
+    lost, labels = _lost(columns.sample, found, bounds) & scales, slice(len(columns.places), None)
+    lost[labels] |= ~found.varies[0, labels]
+    scarce = np.isnan(bounds).any() and not enough
+    if lenient and (lost.any() or scarce):
+        found, sigma, scarce = estimated(Curator(0, rng), narrow=True), 0.0, False
+    elif lost[labels].any() or (survey is not None and lost.any()):
+        raise _too_noisy(columns, np.flatnonzero(lost), spec)
+    notes = [*_account(scales, spec, columns, found, sigma)]
+    if scarce:
         notes.append(
             f"Warning: {users:,} users are too few to find the columns' sizes reliably at this "
             "noise. Give their public ranges in data.bounds, or allow a larger ε."
         )
+    features, label = _scalings(columns, found, scales)
     return Statistics(noise_multiplier=sigma, features=features, label=label, notes=notes)
 
 
-def _account(spec: Data, columns: int, label: bool, sigma: float) -> Iterator[str]:
+def _scalings(columns: _Columns, found: Estimate, scales: bool) -> tuple[Scaling, Scaling | None]:
+    """How to treat the features, and the label if it is among the columns."""
+    places, count = columns.places, len(columns.places)
+    if not scales:
+        return Scaling(places=places, mean=np.where(found.located, found.mean, 0)[0].tolist()), None
+    low, high, mean, spread = (each[0, :count].tolist() for each in found[:4])
+    features = Scaling(places=places, mean=mean, spread=spread, low=low, high=high)
+    if not (labels := len(columns.names) - count):
+        return features, None
+    # All the label's numbers get one spread, so that the loss weighs them as before.
+    spread = [math.sqrt(np.mean(found.spread[0, count:] ** 2))] * labels
+    return features, Scaling(places=[*range(labels)], mean=[*found.mean[0, count:]], spread=spread)
+
+
+def _simulated_noise(config: Config, users: int, root: float) -> float:
+    assert config.data is not None
+    if config.data.statistics_noise is not None:
+        return config.data.statistics_noise
+    return budget.usual_noise(config.protocol, users, users / (budget.AMPLE * root))
+
+
+def _lost(sample: Array, found: Estimate, bounds: Array) -> Flags:
+    """Which columns vary among most users, and would hardly do so once they are scaled.
+
+    This reads the raw rows, so it may only cause a refusal.
+    """
+    within = np.where(np.isnan(sample), np.nan, np.fmin(np.fmax(sample, bounds[0]), bounds[1]))
+    ends = percentiles(within, 10, 90)
+    with warnings.catch_warnings(action="ignore"):
+        due = np.ptp(ends, 0) / np.nanstd(within, 0)
+    left = np.ptp(ends.clip(found.low, found.high), 0) / found.spread[0]
+    return (np.isnan(sample).mean(0) < 0.5) & (left < _CRUSHED * due)
+
+
+def _too_noisy(columns: _Columns, lost: Integers, spec: Data) -> InputError:
+    names = [columns.names[k] for k in lost]
+    what = listed(names) if lost[-1] < len(columns.places) else "the label"
+    line = as_lines({"bounds": (spec.bounds or {}) | round_ranges(names, columns.sample[:, lost])})
+    return InputError(
+        f"the spread of {what} does not show through the statistics' noise. Allow a larger ε, or "
+        f"give close public ranges in data.bounds. Going by the rows, the line is: {line}"
+    )
+
+
+def _account(
+    scales: bool, spec: Data, columns: _Columns, found: Estimate, sigma: float
+) -> Iterator[str]:
+    """What was done, in words. They are published, so they tell only what the noise let through."""
     under = f"statistics with a noise multiplier of {sigma:g}" if sigma else "exact statistics"
-    done = ["standardised"] * (spec.scale == "private") + ["imputed"] * (spec.missing == "impute")
-    yield f"{' and '.join(done).capitalize()} {columns:,} numeric features, by {under}."
-    if label:
+    done = ["standardised"] * scales + ["imputed"] * (spec.missing == "impute")
+    yield f"{' and '.join(done).capitalize()} {len(columns.places):,} numeric features, by {under}."
+    if len(columns.names) > len(columns.places):
         yield "Standardised the label too. The training loss is in those units, and no other is."
-
-
-def _names(data: Federation) -> list[str]:
-    return data.feature_names or [str(k) for k in range(data.features.shape[1])]
-
-
-def _numeric_places(data: Federation) -> list[int]:
-    """All but the one-hot features, whether or not they have gaps: that is not public."""
-    numeric = [column.kind != "category" for column in data.columns for _ in column.names]
-    return np.flatnonzero(numeric or [True] * data.features.shape[1]).tolist()
-
-
-def _bounds(spec: Data, names: list[str]) -> NDArray[np.float64]:
-    bounds, keys = np.full((2, len(names)), np.nan), [folded(name) for name in names]
-    for name, pair in (spec.bounds or {}).items():
-        key = folded(name)
-        alike = [k for k, own in enumerate(keys) if key in (own, own.rpartition("[")[0] or own)]
-        if not (places := [k for k in alike if names[k] == name] or alike):
-            raise InputError(
-                f"data.bounds names {quoted(name)}, which gets no statistics. Those that do are "
-                f"{listed(names, 20)}."
-            )
-        bounds[:, places] = np.array(pair)[:, None]
-    return bounds
+    seen = found.varies if scales else found.located
+    if sigma and (unseen := [columns.names[k] for k in np.flatnonzero(~seen)]):
+        outcome = "Each keeps at most the side on which a value lies" if scales else "Gaps get 0"
+        yield (
+            f"Too few users' values stood out from the noise in {listed(unseen)}. {outcome}; "
+            "give data.bounds for more."
+        )
 
 
 def warning_on_scales(data: Federation, model: Model) -> Iterator[str]:
@@ -155,7 +198,8 @@ def warning_on_scales(data: Federation, model: Model) -> Iterator[str]:
     if data.features.ndim != 2 or (model.is_own and not data.columns):
         return
     largest = np.fmax(np.fmax.reduce(data.features), -np.fmin.reduce(data.features))
-    named = dict(zip(_names(data), largest, strict=True))
+    names = data.feature_names or [str(k) for k in range(len(largest))]
+    named = dict(zip(names, largest, strict=True))
     sizes = {name: size for name, size in named.items() if size > 0}
     if not data.class_names:
         sizes[data.label_name] = np.abs(data.labels).max()

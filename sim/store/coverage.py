@@ -7,6 +7,7 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.store.folder import Summary
 from fedbound.sim.store.key_file import KEY_FILE
 
+READ_OFF = "the classes, the columns and all else that the config does not declare"
 ONLY_THE_MODEL = (
     "Only the model is private. Losses, accuracies, the tables of clients, TensorBoard, the report "
     "and the rest of the run folder are not."
@@ -19,28 +20,49 @@ def coverage(config: Config, summary: Summary) -> list[str]:
         return []
     if summary.not_private:
         return [f"The noise does not make it private, since {summary.not_private}."]
-    public = "; ".join(taken_as_public(summary))
     return [
         *warnings(config, summary),
         f"The unit is {unit(config, summary.named_clients)}. The adjacency is to "
         f"{summary.adjacency}, and δ = {summary.delta:g}.",
-        *statistics(summary.statistics_noise, summary.statistics_epsilon),
+        *before_the_rounds(summary),
         *_budget(config.protocol),
         ONLY_THE_MODEL,
-        *[f"Taken to be public: {public}."] * config.on_own_data,
+        *[
+            f"Read from the rows with no noise: {found}."
+            for found in [read_off(config, summary)]
+            if found
+        ],
         *[f"The noise is secret for as long as the run's {KEY_FILE} is."] * config.secret,
     ]
 
 
-def taken_as_public(summary: Summary) -> list[str]:
-    return [f"N = {summary.clients:,}", *summary.taken_as_public]
+def stated_clients(summary: Summary) -> int:
+    """N as the accountant had it."""
+    return summary.survey.clients if summary.survey else summary.clients
 
 
-def statistics(noise_multiplier: float | None, epsilon: float | None) -> Iterator[str]:
-    if epsilon is not None:
+def read_off(config: Config, summary: Summary) -> str:
+    """Return in words what a run on users' data took from their rows with no noise, if anything."""
+    if summary.survey is not None or config.data is None or not config.on_own_data:
+        return ""
+    count = [f"N = {summary.clients:,}"] * (config.data.clients != summary.clients)
+    return "; ".join(count + summary.taken_as_public)
+
+
+def before_the_rounds(summary: Summary) -> Iterator[str]:
+    """What ε includes besides the rounds."""
+    survey = summary.survey
+    if survey is not None and survey.count_epsilon:
         yield (
-            f"ε includes the columns' private statistics, with a noise multiplier of "
-            f"{noise_multiplier:g}. Alone they would cost about {epsilon:.2g}."
+            f"ε includes {survey.count_epsilon:g} for a noisy count of the users, which gave "
+            f"N = {survey.clients:,}."
+        )
+    if summary.statistics_epsilon is not None:
+        what = "the columns' private statistics" + " and the survey of the data" * bool(survey)
+        yield (
+            f"ε includes {what}, with a noise multiplier of "
+            f"{summary.statistics_noise:g}. Alone they would cost about "
+            f"{summary.statistics_epsilon:.2g}."
         )
 
 
@@ -55,8 +77,8 @@ def unit(config: Config, named_clients: bool | None) -> str:
     if named_clients is None or config.data is None:
         return "one client"
     return (
-        "one client as dealt, not a person or a row: the data does not name its users, and the "
-        "deal is taken to be public"
+        "one client as dealt, not a person or a row: the data does not name its users, so the "
+        "model cannot be released"
     )
 
 
@@ -69,7 +91,7 @@ def warnings(config: Config, summary: Summary) -> Iterator[str]:
             "This ε describes a simulation: anyone who knows the seed can subtract the noise."
             + " For secret noise, give no seed." * config.on_own_data
         )
-    yield from delta_warning(summary.delta, summary.clients)
+    yield from delta_warning(summary.delta, stated_clients(summary))
     if config.secret and config.replicates > 1:
         yield f"ε covers one of the {config.replicates:,} replicates. Releasing more spends more."
 

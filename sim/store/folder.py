@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from fedbound.sim.config.run import Config
 from fedbound.sim.config.settings import config_as_run
+from fedbound.sim.data.survey.findings import Survey
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.stored_json import read_json
 from fedbound.sim.files.stored_parquet import read_parquet
@@ -88,7 +89,8 @@ class Summary(BaseModel):
     pooled: bool = True
     named_clients: bool | None = None  # whether the clients are the data's own users
     secret_noise: bool = False
-    taken_as_public: list[str] = []  # what all users' rows settled together, besides N
+    survey: Survey | None = None  # what a private run released of its data's layout
+    taken_as_public: list[str] = []  # what a run with no survey read off the rows, besides N
     coverage: list[str] = []  # what ε covers, in words
     # Written ahead, so that no file holds a round that these two do not cover.
     rounds_done: int = Field(default=0, ge=0)

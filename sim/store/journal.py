@@ -22,6 +22,7 @@ from fedbound.sim.algorithm.step import Simulator
 from fedbound.sim.config.file import config_text
 from fedbound.sim.config.run import Config
 from fedbound.sim.config.settings import recorded
+from fedbound.sim.data.survey.findings import Survey
 from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.stored_json import write_json
 from fedbound.sim.files.stored_parquet import write_parquet
@@ -29,7 +30,7 @@ from fedbound.sim.measure.curves import Curves
 from fedbound.sim.models.learner import Learner
 from fedbound.sim.problems.binding import smallest_kept_share
 from fedbound.sim.store import checkpoint, rewind, tensorboard
-from fedbound.sim.store.coverage import coverage
+from fedbound.sim.store.coverage import READ_OFF, coverage
 from fedbound.sim.store.event_file import append_events, replace_events, wall_times
 from fedbound.sim.store.fingerprint import fingerprints
 from fedbound.sim.store.folder import (
@@ -200,8 +201,11 @@ def _summary(
         pooled=False,
         named_clients=problem.named_clients,
         secret_noise=secret is not None,
-        taken_as_public=list(problem.inferred),
+        survey=problem.survey if isinstance(problem.survey, Survey) else None,
+        taken_as_public=[READ_OFF] * (config.on_own_data and problem.survey is None),
     )
+    if earlier is not None:
+        summary.taken_as_public = earlier.summary.taken_as_public
     summary.coverage = coverage(config, summary)
     if earlier is not None and earlier.summary.rounds_done:
         old = earlier.summary

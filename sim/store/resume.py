@@ -18,6 +18,7 @@ from fedbound.sim.data.preprocessing import STATISTICS_FORMAT, Statistics
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.stored_json import read_json
 from fedbound.sim.problems.binding import prepare
+from fedbound.sim.problems.build import build_problem
 from fedbound.sim.store.checkpoint import read_checkpoint
 from fedbound.sim.store.fingerprint import IMPORTS, fingerprints
 from fedbound.sim.store.folder import STATISTICS, Summary, read_summary
@@ -41,21 +42,56 @@ class Earlier(NamedTuple):
     secret: Secret | None
 
 
-def require_resumable(folder: Path) -> None:
-    """Refuse a run of the first release, whose ε is void. It still opens for other commands."""
-    if _has_begun(folder) and read_summary(folder).pooled:
+def problem_for(folder: Path, config: Config) -> tuple[Config, Problem]:
+    """Build the config's problem as the run in `folder` began it, if one has begun there.
+
+    The run's survey and statistics are read back, since new ones would spend their cost again.
+    Returns the config too, with the run's own δ and scale if it states none.
+    """
+    if not _has_begun(folder):
+        return config, build_problem(config)
+    summary = read_summary(folder)
+    if summary.pooled:
         raise InputError(
             f"the run in {folder} was made by the first release of fedbound, and cannot be "
             "resumed, since it drew for all users together. `check` and `report` still open it. "
             "Run its config into a new folder."
         )
+    config = with_scale_of(summary, config)
+    if "delta" not in config.protocol.model_fields_set:
+        protocol = config.protocol.model_copy(update={"delta": summary.delta})
+        config = config.model_copy(update={"protocol": protocol})
+    if (survey := summary.survey) is not None:  # it fits only the keys that it was taken under
+        stored, free = (
+            config_as_run(folder, summary.settings),
+            {*summary.fingerprints, "data.statistics_noise"},
+        )
+        free |= {key for key in settings(config) if not key.startswith(("data.", "model.", "seed"))}
+        _require_same_settings(folder, config, stored, free)
+    statistics = _statistics(folder, summary, config)
+    return config, build_problem(config, statistics=statistics, survey=survey, surveys=bool(survey))
 
 
-def began_with(folder: Path) -> Statistics | None:
-    """The private statistics of the run here. New ones would spend their cost a second time."""
-    if not _has_begun(folder) or (sigma := read_summary(folder).statistics_noise) is None:
+def with_scale_of(summary: Summary, config: Config) -> Config:
+    """Return the config with scaling off if it leaves that open, and the stored run had it off."""
+    spec = config.data
+    if (
+        spec is None
+        or "scale" in spec.model_fields_set
+        or summary.settings.get("data.scale") != "'none'"
+    ):
+        return config
+    return config.model_copy(update={"data": spec.model_copy(update={"scale": "none"})})
+
+
+def _statistics(folder: Path, summary: Summary, config: Config) -> Statistics | None:
+    path, sigma = folder / STATISTICS, summary.statistics_noise
+    if sigma is None or config.data is None:
         return None
-    path = folder / STATISTICS
+    if survey := summary.survey:
+        numeric = not survey.columns or any(c.kind != "category" for c in survey.columns)
+        if not (survey.scales or (config.data.missing == "impute" and numeric)):
+            return None
     stored = read_json(path, Statistics, STATISTICS_FORMAT) if path.is_file() else None
     if stored is None or stored.noise_multiplier != sigma:
         raise InputError(f"{path} is missing, or is not this run's. Restore it, {_ANEW}.")
@@ -134,13 +170,17 @@ def _with_stored_noise(folder: Path, config: Config, stored: Config, summary: Su
 def _require_same_config(
     folder: Path, config: Config, stored: Config, summary: Summary, problem: Problem
 ) -> None:
-    new, old = settings(config), settings(stored)
     free = set(summary.fingerprints) & set(fingerprints(config, problem))
     if config.protocol.rounds > stored.protocol.rounds:
         _require_open_ended(folder, config, stored)
         free.add("protocol.rounds")
     if str(problem.start.device) == summary.device:
         free.add("device")
+    _require_same_settings(folder, config, stored, free)
+
+
+def _require_same_settings(folder: Path, config: Config, stored: Config, free: set[str]) -> None:
+    new, old = settings(config), settings(stored)
 
     def shown(value: Any) -> str:
         return (
@@ -180,6 +220,8 @@ def _require_open_ended(folder: Path, config: Config, stored: Config) -> None:
 
 
 def _require_same_inputs(folder: Path, config: Config, summary: Summary, problem: Problem) -> None:
+    if problem.survey != summary.survey:
+        raise InputError(f"another process has begun a run in {folder}. Try again, {_ANEW}.")
     names = settings(config)
     for part, digest in fingerprints(config, problem).items():
         key = part.removesuffix(IMPORTS)

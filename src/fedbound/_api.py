@@ -50,13 +50,10 @@ def run(
         load_claims(Path(origin).parent / declared_in)  # which makes its algorithm known
 
     from fedbound._jobs import simulate
-    from fedbound.sim.problems.build import build_problem
-    from fedbound.sim.store.resume import began_with, require_resumable
+    from fedbound.sim.store.resume import problem_for
 
     try:
-        require_resumable(Path(out))
-        problem = build_problem(parsed, statistics=began_with(Path(out)))
-        simulate(parsed, problem, Path(out), progress, resume)
+        simulate(*problem_for(Path(out), parsed), Path(out), progress, resume)
     except InputError as error:
         raise type(error)(f"{origin}: {error}") from None
     return Path(out)

@@ -377,7 +377,10 @@ def privacy(
     clients: Annotated[int, typer.Option(metavar="N", help="Users in all.")],
     cohort_size: Annotated[int, typer.Option(metavar="P", help="Users in a round, on average.")],
     rounds: Annotated[int, typer.Option(metavar="T")],
-    delta: Delta = 1e-5,
+    delta: Annotated[
+        float | None,
+        typer.Option(metavar="D", help="The δ of every ε.", show_default="1e-5, or under 0.1/N"),
+    ] = None,
     noise_multiplier: Annotated[
         float | None, typer.Option(metavar="Z", help="Find the ε of this noise.")
     ] = None,

@@ -106,6 +106,10 @@ def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bo
         )
 
     pilot, forecasts = Pilot(configs[0], clients), []
+    configs = [
+        config.model_copy(update={"protocol": config.protocol.for_clients(pilot.clients)})
+        for config in configs
+    ]
     notes = [*delta_warning(configs[0].protocol.delta, pilot.clients)]
     configs[0].protocol.require_clients(pilot.clients, "protocol.")
     simulation = {"replicates": max(_REPLICATES, configs[0].replicates), "measure_every": 0}

@@ -75,7 +75,7 @@ def simulate(
             span = [f"Resuming after {done:,} of {rounds:,} rounds."] if done else []
             span += [f"max_epsilon pays for {rounds:,} of {asked:,} rounds."] * (rounds < asked)
             protocol = plan.config.protocol
-            weak = delta_warning(protocol.delta, problem.clients) if protocol.sigma else ()
+            weak = delta_warning(protocol.delta, problem.stated_clients) if protocol.sigma else ()
             void = [f"Not private: {plan.not_private}."] if plan.not_private else []
             for line in (
                 *problem.notes,

@@ -36,7 +36,7 @@ def privacy(
     clients: int,
     cohort_size: int,
     rounds: int,
-    delta: float = 1e-5,
+    delta: float | None = None,
     noise_multiplier: float | None = None,
     target_epsilon: float | None = None,
     sampling: Literal["poisson", "fixed"] = "poisson",
@@ -45,12 +45,13 @@ def privacy(
     """The ε that a run with this noise would report, or the least noise for a target ε.
 
     `client_state` says that clients keep state between rounds, as with error feedback. Fixed-size
-    cohorts then get no credit for sampling.
+    cohorts then get no credit for sampling. `delta` is by default 1e-5, and less for over 10,000
+    clients. A private run on your data spends a little more, on its survey and statistics.
     """
     protocol = _protocol(
         cohort_size=cohort_size,
         rounds=rounds,
-        delta=delta,
+        **({} if delta is None else {"delta": delta}),
         noise_multiplier=noise_multiplier,
         target_epsilon=target_epsilon,
         sampling=sampling,
@@ -58,6 +59,7 @@ def privacy(
     if not 1 <= clients <= _MOST_CLIENTS or clients % 1:
         raise InputError(f"clients is {clients} but should be from 1 to {_MOST_CLIENTS:,}.")
     protocol.require_clients(clients)
+    protocol = protocol.for_clients(int(clients))
 
     from fedbound.checks.privacy.target import meeting_target
     from fedbound.theory.privacy.accounting import Mechanism

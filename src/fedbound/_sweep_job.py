@@ -19,8 +19,8 @@ from fedbound.sim.compute.cluster import dask_workers
 from fedbound.sim.compute.workers import Workers, local_workers
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import FolderBusy, InputError
-from fedbound.sim.problems.build import build_problem
 from fedbound.sim.store.folder import read_run
+from fedbound.sim.store.resume import problem_for, with_scale_of
 
 _PATIENCE = 60  # seconds, for a worker that was given up for lost to let go of its folder
 
@@ -33,8 +33,15 @@ def run_sweep(
     scheduler: str | None,
     progress: bool,
 ) -> pd.DataFrame:
-    point = partial(grid.point, folder=paths_from)
     cells = list(tuning.cells(grid))
+    earlier = None if "data.scale" in grid.swept else stored.first_run(folder)
+
+    def point(variant: str, values: Values) -> Point:
+        """New points are scaled as the stored ones were, so that they compare."""
+        own = grid.point(variant, values, paths_from)
+        if earlier is None or own.config is None:
+            return own
+        return own._replace(config=with_scale_of(earlier, own.config))
 
     def repeats(variant: str, values: Values) -> list[Point]:
         if "seed" not in grid.axes(variant):
@@ -122,7 +129,7 @@ def _run_point(config: Config, folder: Path) -> pd.DataFrame:
     """On a worker. A finished run is only read, once its data is seen to be the same."""
     # Once set, the pace of measuring no longer follows a point's sizes, so all points share it.
     config = config.model_copy(update={"measure_every": config.measure_every})
-    problem = build_problem(config)
+    config, problem = problem_for(folder, config)
     simulate = partial(_jobs.simulate, config, problem, folder, False, resume=True)
     for _ in range(_PATIENCE):
         with suppress(FolderBusy):

@@ -105,7 +105,7 @@ def show_release(found: "Released", out: Path) -> None:
     shown = wording.guarantee(found.epsilon, found.delta, found.adjacency, found.accountant)
     say(f"{out}: {shown}")
     say(f"  The unit is {found.unit}.")
-    say(f"  Taken to be public, and published with no noise: {'; '.join(found.taken_as_public)}.")
+    say(f"  Declared by you, and so public: {'; '.join(found.taken_as_public)}.")
     for line in found.warnings:
         say(f"  {line}")
 

@@ -1,7 +1,6 @@
 """Sweeps: the grid, the table, reruns, failures and tuning."""
 
 import json
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -188,15 +187,6 @@ def test_an_edited_table_is_refused_and_the_sweep_rewrites_it(tmp_path):
         edited.to_parquet(tmp_path / "results.parquet")
         assert_refused(command("report", tmp_path), f"results.parquet lacks {cause}")
     pd.testing.assert_frame_equal(fedbound.sweep(small({"seed": [1]}), tmp_path), rows)
-
-
-def test_a_stored_sweep_of_format_1_opens_and_is_not_run_again(tmp_path):
-    stored = shutil.copytree(ROOT / "tests" / "format1" / "sweep", tmp_path / "sweep")
-    before, rows = stamps(stored), pd.read_parquet(stored / "results.parquet")
-    assert "2 of 2 points finished" in fedbound.report(stored).read_text("utf-8")
-    again = fedbound.sweep(ROOT / "tests" / "format1" / "sweep.toml", stored)
-    pd.testing.assert_frame_equal(again[rows.columns], rows)
-    assert stamps(stored) == before
 
 
 def test_tuning_picks_by_validation_rows_that_no_seed_tests_on(tmp_path):

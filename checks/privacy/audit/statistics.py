@@ -7,12 +7,13 @@ from fedbound.checks.privacy.audit.attack import Sampler
 from fedbound.checks.privacy.audit.family import Family, Target
 from fedbound.checks.privacy.audit.probes import Probe, Survey
 from fedbound.sim.data import statistics
+from fedbound.sim.data.curator import Curator
 
 _ROWS, _FAR = 3, 1e35
 _BOUNDS = np.array([[np.nan, np.nan, 0], [np.nan, np.nan, 1]])  # one of three columns has them
 
 
-class _Overheard(statistics.Curator):
+class _Overheard(Curator):
     def __init__(self, noise_multiplier: float, rng: np.random.Generator):
         super().__init__(noise_multiplier, rng)
         self.heard: list[Array] = []

@@ -50,6 +50,8 @@ def read_arrays(given: Mapping[str, Any], origin: object, notes: list[str]) -> S
             raise InputError(f"{places[role]}: has masked values. Fill them in, or remove them.")
         try:
             arrays[role] = np.asarray(given[key])
+            if role != "x" and role != "x_test" and _is_plain_list(given[key]):
+                arrays[role] = np.array(given[key], object)  # NumPy would give all one type
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"{places[role]}: not an array ({error}). Give a NumPy array, rows first."
@@ -70,6 +72,10 @@ def read_arrays(given: Mapping[str, Any], origin: object, notes: list[str]) -> S
         )
     column = as_column(joined([ids.reshape(-1)]))
     return replace(source, clients=client_ids(column, lambda k: f"{places['client']}[{k}]", notes))
+
+
+def _is_plain_list(values: Any) -> bool:
+    return isinstance(values, list | tuple) and set(map(type, values)) <= {int, float, bool, str}
 
 
 def _keys(given: Iterable[str], origin: object, notes: list[str]) -> dict[str, str]:

@@ -19,9 +19,11 @@ from fedbound.sim.data.formats.header import Record, detect_separator, has_row_n
 from fedbound.sim.data.formats.text import open_text
 from fedbound.sim.data.names import is_blank, tidy
 from fedbound.sim.data.source import listed, quoted, reading
+from fedbound.sim.data.tables.roles import folded
 from fedbound.sim.data.tables.table import Table
 from fedbound.sim.errors import InputError
 
+_NONE = "\x1f"  # a separator that no text has
 _TOP = 100  # lines among which the header is sought
 _BLOCK = 2**22  # characters parsed at once
 _BLOCK_PER_COLUMN = 2000  # or a wide table would be cut into millions of pieces
@@ -29,16 +31,23 @@ _UNCLOSED = "a quotation mark opens here and is not closed where its cell ends. 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
-def read_delimited(path: Path, label: str | None, notes: list[str]) -> Table:
+def read_delimited(path: Path, label: str | None, notes: list[str], every_row: bool) -> Table:
+    """Read a text table whose header has the name `label`, if that is known.
+
+    Rows whose cells are all empty are left out, unless `every_row` is asked for. A blank line is
+    such a row only among the rows of a table with one column.
+    """
     with reading(path, "CSV"), open_text(path) as file:
         top = list(islice(_lines(file, path), _TOP))
         if top and (declared := re.fullmatch(r'"?sep=(.)"?\W*', top[0], re.IGNORECASE)):
             separator, top[0] = declared[1], "\n"
+        elif every_row and top and folded(top[0].strip('"\n')) == folded(label or ""):
+            separator = _NONE  # one column, whose cells may hold anything
         else:
             separator = detect_separator(top, label, path)
-        parser = _Parser(file, path, separator, notes)
-        head = list(parser.records(top))
-        if not head:
+        parser = _Parser(file, path, separator, notes, every_row)
+        records = list(parser.records(top))
+        if not (head := [record for record in records if any(map(str.strip, record[1]))]):
             raise InputError(f"{path}: the file is empty. Export the table again.")
         start = header_place(head, label, path)
         line, header = head[start]
@@ -53,7 +62,7 @@ def read_delimited(path: Path, label: str | None, notes: list[str]) -> Table:
             )
         limits.at_most(limits.COLUMNS, len(header), "columns", path)
         names = [tidy(name) for name in header]
-        columns = parser.columns(head[start + 1 :], names)
+        columns = parser.columns([record for record in records if record[0] > line], names)
     for k in reversed(range(len(names))):
         if not names[k] and is_blank(columns[k]):
             del names[k], columns[k]
@@ -73,8 +82,10 @@ class _Parser:
     """Arrow parses the blocks that have one full row a line. The csv module, at a fifth of the
     speed, parses the others, since only it can tell on which line a row stands."""
 
-    def __init__(self, file: TextIO, path: Path, separator: str, notes: list[str]):
+    def __init__(self, file: TextIO, path: Path, separator: str, notes: list[str], every_row: bool):
         self._file, self._path, self._separator, self._notes = file, path, separator, notes
+        self._every_row = every_row
+        self._blank: list[Record] = []  # lines that are rows if another follows
         self._line = 1  # the next to be parsed
         self._doubted = False  # whether a cell has been noted that could be several rows
         self.row_lines = array("q")
@@ -111,8 +122,11 @@ class _Parser:
             written = list(islice(as_written, self._line - line))
             if written[1:]:
                 self._require_closed("".join(written), cells, line)
-            if any(map(str.strip, cells)):
-                yield line, cells
+            if not cells and separator == _NONE:
+                self._blank.append((line, [""]))
+            elif any(map(str.strip, cells)) or (self._every_row and written[0].strip(" \n")):
+                yield from (*self._blank, (line, cells))
+                self._blank = []
 
     def _require_closed(self, record: str, cells: list[str], line: int) -> None:
         """An open quote in the last column would swallow the rows below without a trace."""
@@ -130,7 +144,9 @@ class _Parser:
             )
 
     def _regular(self, text: str, width: int) -> list[pa.Array] | None:
-        if self._separator == " " or ' "' in text:  # Arrow would keep those quotation marks
+        if (
+            self._separator in (" ", _NONE) or ' "' in text
+        ):  # Arrow would keep those quotation marks
             return None
         keys, content = [str(k) for k in range(width)], text.encode()
         try:
@@ -166,7 +182,7 @@ class _Parser:
 
 def _fitted(cells: list[str], names: list[str], place: str) -> list[str]:
     """A row at the header's width, if the two differ only in empty cells at their ends."""
-    if absent := next(filter(None, names[len(cells) :]), None):
+    if any(map(str.strip, cells)) and (absent := next(filter(None, names[len(cells) :]), None)):
         raise InputError(
             f"{place}: the row ends after {quoted(cells[-1])}, before column {quoted(absent)}. "
             "Fill it in, or remove the line."

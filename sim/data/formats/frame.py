@@ -3,10 +3,9 @@
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
 
 from fedbound.sim.data import limits
-from fedbound.sim.data.names import as_column, tidy
+from fedbound.sim.data.names import as_cells, tidy
 from fedbound.sim.data.tables.table import Table
 
 
@@ -19,14 +18,19 @@ def read_frame(frame: Any, origin: str) -> Table:
         for k, name in enumerate(index.names)
         if name is not None and name not in frame.columns
     ]
-    names, columns = [], []
+    names, columns, converted = [], [], {}
     for name, series in (*levels, *frame.items()):
         names.append(tidy(str(name)))
-        columns.append(_cells(series))
-    return Table(origin, names, columns, lambda row: f"{origin}, row with index {index[row]}")
+        cells, flags = as_cells(_plain(series))
+        columns.append(cells)
+        if flags is not None:
+            converted[names[-1]] = flags
+    table = Table(origin, names, columns, lambda row: f"{origin}, row with index {index[row]}")
+    return table._replace(converted=converted)
 
 
-def _cells(series: Any) -> pa.ChunkedArray:
+def _plain(series: Any) -> Any:
+    """Return the Series in a dtype that Arrow takes."""
     kind = series.dtype
     if isinstance(kind, pd.CategoricalDtype):
         if isinstance(kind.categories, pd.IntervalIndex | pd.PeriodIndex):
@@ -37,4 +41,4 @@ def _cells(series: Any) -> pa.ChunkedArray:
         series = series.astype("string")
     elif pd.api.types.is_object_dtype(kind):
         series = series.where(series.notna(), None)
-    return as_column(series)
+    return series

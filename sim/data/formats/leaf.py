@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,7 @@ def read_leaf(files: Files, notes: list[str]) -> Source:
     train, test = ([block for path in paths for block in shards[path]] for paths in files)
     if split := [user for user, count in Counter(b.client for b in train).items() if count > 1]:
         notes.append(f"Joined the rows of users that are in several shards: {listed(split)}.")
-    sizes = [(path.name, sum(len(block.y) for block in shards[path])) for path in files.train]
-    return replace(from_blocks(train, test, files.train[0], notes), shards=sizes)
+    return from_blocks(train, test, files.train[0], notes)
 
 
 def _shard(path: Path, notes: list[str]) -> list[Block]:

@@ -14,17 +14,19 @@ from fedbound.sim.data.source import Where, first, quoted
 from fedbound.sim.errors import InputError
 
 MARKS = (".", ",")
-_OTHER = {".": ",", ",": "."}
+OTHER = {".": ",", ",": "."}
 _GAPS = " \u00a0\u202f\u2009'’"
 _GLANCE = 200  # cells that rule most readings out before a whole column is scanned
 _MONTH = (
     r"(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
     r"|oct(ober)?|nov(ember)?|dec(ember)?)"
 )
-# A number with a unit or a currency, a date, or a time: none of them is a category.
-_QUANTITY = (
-    r"^[-+−(<>~]?\p{Sc}?\s?[-+−]?\p{Nd}[\p{Nd}.,'\p{Zs}]*(\PN{0,12}|\PN{1,6}[²³])$"
-    r"|^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|^\d{1,2}:\d\d"
+# A number with a unit or a currency is no category, unless it is one of a few bands: there are
+# so many of them at most, and they have so many rows each on average.
+_QUANTITY = r"^[-+−(<>~]?\p{Sc}?\s?[-+−]?\p{Nd}[\p{Nd}.,'\p{Zs}]*(\PN{0,12}|\PN{1,6}[²³])$"
+_MOST_BANDS, _ROWS_PER_BAND = 12, 20
+_DATE_OR_TIME = (
+    r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|^\d{1,2}:\d\d"
     r"|^(19|20)\d\d[-/ ]?(0[1-9]|1[0-2]|Q[1-4]|W\d\d(-\d)?)$|^\d\d?/(19|20)\d\d$"
     r"|^Q[1-4][-/ ](19|20)\d\d$|^\d{8}T\d|^\d{4}\PN{1,2}\d\d?\PN{1,2}\d\d?\PN?$"
     r"|^(\pL+\.?,? )?\d\d?\.?[- ][\pL .]+[- ](19|20)\d\d\b"  # a month in any language
@@ -33,7 +35,7 @@ _QUANTITY = (
 
 
 def _pattern(mark: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}([{_OTHER[mark]}{_GAPS}]\d{{3}})+)"
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{OTHER[mark]}{_GAPS}]\d{{3}})+)"
     return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
@@ -61,6 +63,23 @@ def possible_marks(cells: pa.ChunkedArray, allowed: Collection[str]) -> set[str]
     return {mark for mark in allowed if (plain and mark == ".") or fits(mark)}
 
 
+def usual_mark(separator: str) -> str:
+    """Semicolons go with decimal commas, and other separators with decimal points."""
+    return "," if separator == ";" else "."
+
+
+def fitting(cells: pa.ChunkedArray) -> dict[str, NDArray[np.bool_]]:
+    """Return, for each decimal mark, which cells are numbers under it."""
+    if (values := _plain(cells)) is not None and np.isfinite(values).all():
+        return {".": np.ones(len(cells), bool), ",": _matches(cells, _pattern(","))}
+    return {mark: _matches(cells, _pattern(mark)) for mark in MARKS}
+
+
+def truth_values(cells: pa.ChunkedArray) -> NDArray[np.bool_]:
+    """Return which cells say true or false, in any letter case."""
+    return _matches(cells, "(?i)^(true|false)$")
+
+
 def parse(cells: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:
     """For cells that `mark` is possible for."""
     if mark == ",":
@@ -71,9 +90,12 @@ def parse(cells: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:
     return pc.replace_substring(bare, "−", "-").cast(pa.float64()).to_numpy()
 
 
+def marked(cells: pa.ChunkedArray, marks: str = ".,") -> NDArray[np.bool_]:
+    return np.any([pc.match_substring(cells, mark).to_numpy() for mark in marks], axis=0)
+
+
 def first_marked(cells: pa.ChunkedArray, marks: str = ".,") -> int | None:
-    flags = np.any([pc.match_substring(cells, mark).to_numpy() for mark in marks], axis=0)
-    return first(flags) if flags.any() else None
+    return first(flags) if (flags := marked(cells, marks)).any() else None
 
 
 def has_leading_zeros(cells: pa.ChunkedArray) -> bool:
@@ -85,10 +107,12 @@ def require_words(
     cells: pa.ChunkedArray, allowed: Collection[str], where: Where, cure: str, gap_cure: str
 ) -> None:
     """Refuses a column that is not numbers throughout, if any of it is meant as numbers."""
-    readings = {mark: _matches(cells, _pattern(mark)) for mark in MARKS}
+    readings = fitting(cells)
     numeric = readings["."] | readings[","]
     if not numeric.any():
-        quantities = _matches(cells, _QUANTITY)
+        quantities, bands = _matches(cells, _DATE_OR_TIME), len(pc.unique(cells))
+        if bands > min(_MOST_BANDS, len(cells) / _ROWS_PER_BAND):
+            quantities |= _matches(cells, _QUANTITY)
         if quantities.mean() > 0.5:
             row = first(quantities)
             raise InputError(

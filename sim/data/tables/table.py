@@ -1,18 +1,19 @@
 """Tables, whatever they were stored as, to a source. One set of rules serves them all."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from fedbound.sim.config.data import Data
 from fedbound.sim.data import limits
-from fedbound.sim.data.images import decode_images, holds_images
-from fedbound.sim.data.names import client_ids, is_blank, tidy
+from fedbound.sim.data.images import holds_images
+from fedbound.sim.data.names import client_ids, tidy
 from fedbound.sim.data.preprocessing import Feature
-from fedbound.sim.data.source import LabelCells, Source, Where, in_parts, listed, quoted
-from fedbound.sim.data.tables.features import Column, encode, is_counter
+from fedbound.sim.data.source import Flags, LabelCells, Source, Where, in_parts, listed, quoted
+from fedbound.sim.data.tables.column import Column
+from fedbound.sim.data.tables.counters import is_saved_index
+from fedbound.sim.data.tables.features import COUNTER
 from fedbound.sim.data.tables.roles import assign, folded
 from fedbound.sim.errors import InputError
 
@@ -24,6 +25,7 @@ class Table(NamedTuple):
     where: Where
     separator: str = ""  # of a text file; other tables have types of their own
     constants: tuple[str, ...] = ()  # the columns that its folders' names gave
+    converted: Mapping[str, Flags] = {}  # by name, as in a `Column`
 
     @property
     def rows(self) -> int:
@@ -52,64 +54,52 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
         columns[k] = columns[k]._replace(is_category=True, declared=declared)
 
     label = columns[roles.label]
-    typed = not head.separator and label.name not in head.constants
     labels = LabelCells(
-        label.cells, label.where, label.cure, label.is_category, head.separator, label.name, typed
+        label.cells,
+        label.where,
+        label.cure,
+        as_spelt=label.is_category,
+        separator=head.separator,
+        name=label.name,
+        typed=not head.separator and label.name not in head.constants,
+        converted=label.converted,
     )
     clients = None
     if roles.client is not None:
         clients = client_ids(columns[roles.client].cells, columns[roles.client].where, notes)
-
-    shards = [(str(table.origin), size) for table, size in zip(train, sizes, strict=False)]
-    source = partial(
-        Source,
-        labels=labels,
-        clients=clients,
-        test_rows=sum(sizes) - train_rows,
-        shards=shards,
-    )
     columns = [columns[k]._replace(may_lack=spec.missing == "impute") for k in roles.features]
+    return Source(_candidates(columns, spec, notes), labels, clients, sum(sizes) - train_rows)
+
+
+def _candidates(columns: list[Column], spec: Data, notes: list[str]) -> list[Column]:
+    """The columns that may become features, going by their names and types alone."""
     if images := [column for column in columns if holds_images(column.cells)]:
         if len(images) > 1:
             raise InputError(
-                f"{head.origin}: the columns {listed([c.name for c in images])} all hold images. "
+                f"{spec.source}: the columns {listed([c.name for c in images])} all hold images. "
                 "Name one in data.feature_columns."
             )
         if others := [column.name for column in columns if column is not images[0]]:
             notes.append(f"Left out the columns {listed(others)}; the images are the features.")
-        pixels = decode_images(images[0].cells, images[0].where, spec.image_channels, notes)
-        colour = ["whether any image is in colour (data.image_channels)"]
-        read = Feature(name=images[0].name, kind="image", width=pixels.shape[1])
-        return source(pixels, columns=[read], inferred=[] if spec.image_channels else colour)
-    if spec.feature_columns is None:
-        columns = [column for column in columns if _informative(column, train_rows, notes)]
-    if not columns:
-        raise InputError(
-            f"{head.origin}: no column is left as a feature, once the label, the client, row "
-            "numbers and empty columns are set aside. Add one, or name it in data.feature_columns."
-        )
-    features, each, inferred = encode(columns, spec.decimal, head.separator, head.origin, notes)
-    if spec.feature_columns is None:
-        inferred.append("which columns are features (data.feature_columns)")
-    return source(features, columns=each, inferred=inferred)
-
-
-def _informative(column: Column, train_rows: int, notes: list[str]) -> bool:
-    if not column.name:
-        notes.append(
-            "Left out a column with no name, as saved row numbers have; name it to use it."
-        )
-        return False
-    if is_blank(column.cells):
-        notes.append(f"Left out column {quoted(column.name)}, which is empty.")
-        return False
-    if not column.is_category and is_counter(column, train_rows):
-        notes.append(
-            f"Left out column {quoted(column.name)}, which looks like row numbers or ids; "
-            "name it in data.feature_columns to use it."
-        )
-        return False
-    return True
+        if channels := spec.image_channels:
+            known = Feature(name=images[0].name, kind="image", width=channels)
+            return [images[0]._replace(known=known)]
+        return images
+    kept = []
+    for column in columns:
+        if (
+            spec.feature_columns
+            or (column.name and column.is_category)
+            or not is_saved_index(column.name)
+        ):
+            kept.append(column)
+        elif column.name:
+            notes.append(COUNTER.format(quoted(column.name)))
+        else:
+            notes.append(
+                "Left out a column with no name, as saved row numbers have; name it to use it."
+            )
+    return kept
 
 
 def _joined(tables: Sequence[Table]) -> list[Column]:
@@ -134,7 +124,7 @@ def _joined(tables: Sequence[Table]) -> list[Column]:
     for table in tables:
         table.columns.clear()
     return [
-        Column(name, _stacked(part, name, head.origin), where)
+        Column(name, _stacked(part, name, head.origin), where, converted=head.converted.get(name))
         for name, part in zip(head.names, parts, strict=True)
     ]
 

@@ -91,11 +91,11 @@ FAULTS = {
     ),
     "ids as they are spelt": (
         lambda c: c.reader == "csv shards",
-        edit(federation._federation, "pooled or spec.exact_ids", "True"),
+        edit(federation._federation, "not spec.exact_ids", "False"),
     ),
     "classes from the rows": (
         setting(),
-        edit(labels._classes, "if spec.classes and", "if False and"),
+        edit(labels._classes, "(spec.classes and names)", "False"),
     ),
     "categories from the rows": (
         lambda c: c.reader in TABLES and c.model == "logistic",
@@ -115,7 +115,11 @@ FAULTS = {
     ),
     "gaps filled with the exact mean": (
         lambda c: c.settings.get("scale") == "none",
-        edit(scaling.statistics_for, "np.where(located, mean, 0)", "np.nanmean(values, 0)"),
+        edit(
+            scaling._scalings,
+            "np.where(found.located, found.mean, 0)[0]",
+            "np.nanmean(columns.values, 0)",
+        ),
     ),
     "a clip 1% too long": (
         setting(),

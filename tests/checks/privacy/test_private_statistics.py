@@ -11,17 +11,18 @@ from fedbound.checks.privacy.audit.family import Auditor
 from fedbound.checks.privacy.audit.release import LEVEL, gaussian
 from fedbound.checks.privacy.audit.simulated import own_families
 from fedbound.sim.data import statistics
-from fedbound.sim.data.statistics import Curator, estimate
+from fedbound.sim.data.curator import Curator
+from fedbound.sim.data.statistics import estimate
 from fedbound.theory.privacy.tradeoff import EPSILONS, TradeOff
 
 from mutants import Fault, planted
 from replays import cost, statistics_replayed
 
 
-def estimated(values, counts, sigma, bounds=None, replicates=1):
+def estimated(values, counts, sigma, bounds=None, replicates=1, narrow=False):
     bounds = np.full((2, values.shape[1]), np.nan) if bounds is None else np.array(bounds)
     curator = Curator(sigma, np.random.default_rng(0))
-    return estimate(values, np.array(counts), bounds, curator, replicates)
+    return estimate(values, np.array(counts), bounds, curator, replicates, narrow=narrow)
 
 
 def test_without_noise_they_are_the_moments_with_each_user_weighing_the_same():
@@ -72,12 +73,12 @@ def user():
     return arrays(np.float64, st.tuples(st.integers(1, 4), st.just(3)), elements=cells)
 
 
-def moved(others, one, bounds):
+def moved(others, one, bounds, narrow):
     """The cost of one more user, in units of what is accounted for."""
     tapes = []
     for users in others, [one, *others]:
         with statistics_replayed(*tapes) as tape:
-            estimated(np.concatenate(users), list(map(len, users)), 2, bounds)
+            estimated(np.concatenate(users), list(map(len, users)), 2, bounds, 1, narrow)
         tapes.append(tape)
     return cost(*tapes) * 2
 
@@ -87,14 +88,14 @@ BOUNDS = [None, SOME_BOUNDS, [[0] * 3, [1] * 3]]
 
 
 @settings(max_examples=60, deadline=None, database=None, derandomize=True)
-@given(st.lists(user(), min_size=1, max_size=4), user(), st.sampled_from(BOUNDS))
-def test_no_user_costs_more_than_is_accounted_for(others, one, bounds):
-    assert moved(others, one, bounds) <= 1
+@given(st.lists(user(), min_size=1, max_size=4), user(), st.sampled_from(BOUNDS), st.booleans())
+def test_no_user_costs_more_than_is_accounted_for(others, one, bounds, narrow):
+    assert moved(others, one, bounds, narrow) <= 1
 
 
 @pytest.mark.parametrize("bounds", BOUNDS)
 def test_a_user_beyond_every_range_costs_all_of_it(bounds):
-    assert 1 - 1e-8 < moved([np.ones((2, 3))], np.full((3, 3), 1e35), bounds) <= 1
+    assert 1 - 1e-8 < moved([np.ones((2, 3))], np.full((3, 3), 1e35), bounds, False) <= 1
 
 
 def edit(function, old, new):
@@ -105,9 +106,9 @@ FAULTS = {
     "each row counts": edit(statistics._weights, "np.maximum(each, 1)", "1 + 0 * each"),
     "values are not clipped": edit(statistics._moments, "-1, 1)", "-2, 2)"),
     "the steps share no budget": edit(
-        Curator.release, "math.sqrt(share)", "max(share, 0.4) ** 0.5"
+        Curator.deviation, "math.sqrt(share)", "max(share, 0.4) ** 0.5"
     ),
-    "noise for one column": edit(Curator.release, "* sensitivity", ""),
+    "noise for one column": edit(Curator.deviation, "* sensitivity", ""),
 }
 
 

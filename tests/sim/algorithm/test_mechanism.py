@@ -39,13 +39,11 @@ def with_updates(updates, **keys):
 def on_rows(counts, labels, engine, **keys):
     """Softmax regression on rows that are all the single feature 1."""
     rows = {"x": np.ones((sum(counts), 1)), "y": np.repeat(labels, counts)}
-    rows |= {
-        "client": np.repeat(range(len(counts)), counts),
-        "x_test": [[1], [1]],
-        "y_test": [0, 1],
-    }
+    rows["client"] = np.repeat(range(len(counts)), counts)
     plain = {"local_steps": 1, "batch_size": None, "clip_norm": 100, "noise_multiplier": 0}
-    run = prepared(in_memory(cohort_size=len(counts), engine=engine, **plain | keys), rows=rows)
+    tables = in_memory(cohort_size=len(counts), engine=engine, **plain | keys)
+    tables["data"]["classes"] = [0, 1]
+    run = prepared(tables, rows=rows)
     return run, watched(run)
 
 

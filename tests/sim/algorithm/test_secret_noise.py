@@ -15,6 +15,7 @@ from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute import by_name
 
 from builders import command, digits, prepared, separable
+from replays import keys_from
 from stored_runs import assert_same_run, contents, interrupted_after, summary, weights
 
 
@@ -23,7 +24,8 @@ def own(tmp_path):
     rng = np.random.default_rng(0)
     rows = {"x": rng.normal(size=(120, 3)), "y": np.arange(120) % 2, "client": np.arange(120) // 4}
     np.savez(tmp_path / "rows.npz", **rows)
-    return lambda **keys: digits(**keys) | {"data": {"source": str(tmp_path / "rows.npz")}}
+    data = {"source": str(tmp_path / "rows.npz"), "classes": [0, 1], "clients": 30}
+    return lambda **keys: digits(**keys) | {"data": data}
 
 
 def cohorts(folder):
@@ -162,3 +164,55 @@ def test_a_users_minibatches_are_new_in_each_round_replicate_and_pass(own):
     assert len(np.unique(drawn)) == drawn.size
     assert stats.kstest(drawn.ravel(), "uniform").pvalue > 0.001
     np.testing.assert_array_equal(run.draws.samples(0, 4)(2, everyone[:1, 5:]), drawn[0, 2:, 5:])
+
+
+SCALED = """from pathlib import Path
+from torch import nn
+FACTOR = float((Path(__file__).parent / "factor.txt").read_text())
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return super().forward(FACTOR * x)
+def make(): return Scaled(3, 2)
+"""
+
+
+@pytest.mark.parametrize("noise_at", ["clients", "server"])
+def test_two_copies_of_a_run_get_the_same_noise_only_for_the_same_sum(own, tmp_path, noise_at):
+    (tmp_path / "model.py").write_text(SCALED)
+    keys = {"model": {"kind": f"{tmp_path / 'model.py'}:make"}, "noise_at": noise_at}
+
+    def resumed(name, factor, rounds=6):
+        (tmp_path / "factor.txt").write_text(factor)
+        if name != "first":
+            shutil.copytree(tmp_path / "first", tmp_path / name)
+        out = fedbound.run(own(rounds=rounds, cohort_size=20, **keys), tmp_path / name, resume=True)
+        return pd.read_parquet(out / "rounds.parquet")["noise_norm"][2:].tolist(), cohorts(out)
+
+    resumed("first", "1", rounds=2)
+    one, same, changed = resumed("a", "1"), resumed("b", "1"), resumed("c", "1.001")
+    assert one == same
+    assert not set(one[0]) & set(changed[0])
+    assert one[1] != changed[1]
+
+
+def test_the_same_sum_at_another_scale_gets_other_noise(own):
+    def noise(sigma):
+        with keys_from(0):
+            return next(prepared(own(noise_multiplier=sigma, replicates=50)).rounds()).noise.ravel()
+
+    assert noise(1).tolist() == noise(1).tolist()
+    assert abs(np.corrcoef(noise(1), noise(2))[0, 1]) < 0.2
+
+
+@pytest.mark.parametrize(("sampling", "stated"), [("poisson", 28), ("poisson", 33), ("fixed", 33)])
+@pytest.mark.parametrize("few", [2048, 0])
+def test_each_user_is_drawn_at_the_rate_that_is_accounted(own, monkeypatch, sampling, stated, few):
+    monkeypatch.setattr("fedbound.sim.algorithm.draws._FEW_CLIENTS", few)
+    tables = own(replicates=20_000, sampling=sampling, cohort_size=10)
+    tables["data"] = tables["data"] | {"clients": stated}
+    with keys_from(0):
+        cohort = prepared(tables).draws.cohort(0)
+    rates = np.bincount(cohort.clients[cohort.present]) / 20_000
+    np.testing.assert_allclose(rates, [10 / stated] * 30, atol=0.013)
+    assert rates.mean() == pytest.approx(10 / stated, abs=0.002)
+    assert (np.diff(np.sort(cohort.clients)) > 0).all()

@@ -25,7 +25,7 @@ from source_files import (
 
 FRAME = pd.DataFrame(
     {
-        "client": ["007", "7", "test", "a b/c=d", "7", "007"],
+        "client": ["008", "7", "test", "a b/c=d", "7", "008"],
         "age": [31, 45, 28, 52, 19, 60],
         "town": ["Ely, UK", "Bath, UK", "Ely, UK", "York, UK", "Bath, UK", "Ely, UK"],
         "label": [1, 0, 0, 0, 1, 1],
@@ -38,7 +38,7 @@ HEADER = TEXT.partition("\n")[0]
 @pytest.mark.parametrize("name", ["t.csv.gz", "t.csv.bz2", "t.csv.xz", "t.csv.zip", "T.CSV.GZ"])
 def test_a_compressed_table_is_the_plain_one(tmp_path, name):
     FRAME.to_csv(path := tmp_path / name, index=False, encoding="utf-8-sig", lineterminator="\r\n")
-    assert HEADER.encode() + b"\r\n007" not in path.read_bytes()
+    assert HEADER.encode() + b"\r\n008" not in path.read_bytes()
     assert_same(load(path), load(FRAME))
     assert name in refusal(write(path, path.read_bytes()[:-9]))
 

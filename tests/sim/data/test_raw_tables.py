@@ -84,7 +84,7 @@ def test_without_noise_it_is_scikit_learns_scaling_of_the_training_rows(as_array
     if as_arrays:
         held = np.nan_to_num(scaler.transform(rows["x_test"]))
         np.testing.assert_allclose(problem.held_out["test"][0], held, atol=1e-9)
-    filled = built(rows if as_arrays else frame, "linear", missing="impute")
+    filled = built(rows if as_arrays else frame, "linear", missing="impute", scale="none")
     np.testing.assert_allclose(filled.features, np.where(np.isnan(x), np.nanmean(x, 0), x))
     np.testing.assert_array_equal(filled.labels, y[:, 0])
 
@@ -149,12 +149,15 @@ def source(tmp_path):
 
 def gaussian_epsilon(stored, rounds, sensitivity=1):
     precision = rounds / stored["noise_multiplier"] ** 2 + stored["statistics_noise"] ** -2
-    return dp.get_epsilon_gaussian(precision**-0.5 / sensitivity, 1e-5)
+    kept = 1e-6 if stored["survey"] else 0  # of δ, for the selections
+    return dp.get_epsilon_gaussian(precision**-0.5 / sensitivity, 1e-5 - kept) + kept
 
 
 @pytest.mark.parametrize(("sampling", "sensitivity"), [("poisson", 1), ("fixed", 2)])
 def test_the_statistics_are_paid_from_the_target(source, tmp_path, sampling, sensitivity):
-    run = fedbound.run(config(source, target_epsilon=8, sampling=sampling), tmp_path / "run")
+    run = fedbound.run(
+        config(source, target_epsilon=8, sampling=sampling, clients=400), tmp_path / "run"
+    )
     stored = summary(run)
     assert 7.99 < stored["epsilon"] <= 8
     by_round = [gaussian_epsilon(stored, t + 1, sensitivity) for t in range(12)]
@@ -179,7 +182,10 @@ def statistics(run):
 
 
 def test_the_noise_is_new_in_each_run_and_drawn_once_in_one(source, tmp_path):
-    tables, run = config(source, target_epsilon=None, noise_multiplier=3), tmp_path / "run"
+    tables, run = (
+        config(source, target_epsilon=None, noise_multiplier=3, clients=400),
+        tmp_path / "run",
+    )
     with interrupted_after(2):
         fedbound.run(tables, run)
     first = statistics(run)

@@ -46,10 +46,10 @@ def test_leaf_shards_are_joined_by_id(tmp_path):
     data = load(tmp_path, test_fraction=0.5)
     assert (data.client_names, data.counts.tolist()) == (["a", "b"], [1, 2])
     assert data.features.tolist() == [[5, 6], [1, 2], [3, 4.5]]
-    assert data.test_features.tolist() == [[9, 9], [8, 8], [7, 7]]
-    assert [data.class_names[k] for k in data.test_labels] == ["5", "3", "0"]
+    assert data.test_features.tolist() == [[8, 8], [7, 7]]
+    assert [data.class_names[k] for k in data.test_labels] == ["3", "0"]
     assert noted(data, "no training rows: 'z'")
-    assert noted(data, "Only test rows have the classes '5'")
+    assert noted(data, "Left out 1 test rows, whose labels are not among the classes")
 
 
 @pytest.mark.parametrize(
@@ -197,9 +197,9 @@ def test_a_keras_archive_is_read(tmp_path):
 )
 def test_other_arrays_keep_their_shape_and_values(shape, dtype, read_as):
     x = pixels(*shape)
-    data = load({"x": x.astype(dtype), "y": ["no", "yes"], "client": [b"007", b"7"]})
+    data = load({"x": x.astype(dtype), "y": ["no", "yes"], "client": [b"006", b"7"]})
     np.testing.assert_array_equal(data.features, x.astype(read_as), strict=True)
-    assert data.client_names == ["007", "7"]
+    assert data.client_names == ["006", "7"]
 
 
 class _Trap:

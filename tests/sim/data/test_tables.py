@@ -16,10 +16,10 @@ from source_files import assert_same, load, noted, refusal, write, write_parquet
 CLEAN = """\
 client,age,income,colour,label
 7,31,1250.5,red,Y
-007,45,-0.25,dark blue,N
+006,45,-0.25,dark blue,N
 Smith,28,80000.125,red,N
 7,52,3.0,green,N
-007,19,17.75,green,Y
+006,19,17.75,green,Y
 7,60,0.5,red,Y
 """
 
@@ -87,7 +87,7 @@ SAVED = {
 
 def test_a_clean_table_is_read_as_written(table):
     data = load(table(CLEAN))
-    assert data.client_names == ["007", "7", "Smith"]
+    assert data.client_names == ["006", "7", "Smith"]
     assert data.counts.tolist() == [2, 3, 1]
     assert data.feature_names == ["age", "income", "colour=dark blue", "colour=green", "colour=red"]
     assert data.features.tolist() == [
@@ -140,7 +140,7 @@ def test_a_skipped_title_and_a_decimal_comma_are_noted(table):
         ("green,Y", "4,Y", "line 9, column 'colour': '4' is a number among words"),
         ("green,Y", "green", "line 9: the row ends after 'green', before column 'label'"),
         ("green,Y", 'green,"Y', "line 9: a quotation mark opens here"),
-        ("007,19", ",19", "line 9, column 'client': the value is missing"),
+        ("006,19", ",19", "line 9, column 'client': the value is missing"),
         ("7,60", "Total,60", "line 10: 'Total' starts what looks like a row of totals"),
     ],
 )
@@ -206,8 +206,8 @@ def test_another_column_settles_an_ambiguous_number(table, other, value):
 def test_quoted_ids_stay_whole_and_integer_ids_are_in_order_of_value(table):
     rows = '"Smith, ""J""",4,0\nNA,5,1\n'
     assert load(table("client,x,label\n" + rows)).client_names == ["NA", 'Smith, "J"']
-    data = load(table("client,x,label\n10,4,10\n7,5,2.0\n007,6,2\n2,7,-1\n"))
-    assert data.client_names == ["2", "007", "7", "10"]
+    data = load(table("client,x,label\n10,4,10\n7,5,2.0\n006,6,2\n2,7,-1\n"))
+    assert data.client_names == ["2", "006", "7", "10"]
     assert (data.class_names, data.labels.tolist()) == (["-1", "2", "10"], [0, 1, 1, 2])
 
 
@@ -339,3 +339,25 @@ def test_train_and_test_tables_are_matched_by_column_name(tmp_path, table):
     assert "test.csv, line 2, column 'x'" in refusal(tmp_path)
     table("client,x,colour\nc,1,red\nc,1,red\n", "test.csv")
     assert "test.csv: its columns differ" in refusal(tmp_path)
+
+
+def test_a_column_that_stands_twice_is_read_once_if_its_copies_agree(tmp_path):
+    text = "user,x,label,x\na,1.5,0,1.5\nb,2,1,2\n"
+    clean = load(write(tmp_path / "clean.csv", "user,x,label\na,1.5,0\nb,2,1\n"))
+    frame = pd.DataFrame([["a", 1.5, 0, 1.5], ["b", 2, 1, 2]], columns=["user", "x", "label", "x"])
+    for source in write(tmp_path / "twice.csv", text), frame:
+        assert_same(load(source), clean)
+    assert "two columns are named 'x'" in refusal(write(tmp_path / "a.csv", text[:-2] + "3\n"))
+
+
+@pytest.mark.parametrize("name", ["seeds.data", "seeds.DAT", "seeds.train", "seeds"])
+def test_a_text_table_under_another_usual_name_is_read_as_under_txt(tmp_path, name):
+    text = "user\tx\tlabel\na\t1.5\t0\nb\t2\t1\n"
+    assert_same(load(write(tmp_path / name, text)), load(write(tmp_path / "seeds.txt", text)))
+
+
+def test_a_few_bands_with_units_are_categories_and_measurements_with_units_are_not():
+    frame = pd.DataFrame({"user": range(120), "label": [0, 1] * 60})
+    data = load(frame.assign(school=["12years", "<9years", "16years"] * 40))
+    assert data.feature_names == ["school=12years", "school=16years", "school=<9years"]
+    assert "with a unit" in refusal(frame.assign(school=[f"{k % 13}years" for k in range(120)]))

@@ -65,8 +65,8 @@ def test_a_whole_number_is_one_user_however_it_ends(tmp_path, spelt):
 )
 def test_ids_that_each_file_spells_its_own_way_are_refused(tmp_path, one, other):
     reason = refusal(shards(tmp_path, one.format, other.format))
-    for spelt, name in (one, "a.csv"), (other, "b.csv"):
-        assert f"{spelt.format(1001)!r} in {tmp_path / name}" in reason
+    assert repr(one.format(1001)) in reason
+    assert repr(other.format(1001)) in reason
     assert len(load(tmp_path, exact_ids=True).counts) == 100
 
 
@@ -75,11 +75,17 @@ def test_leaf_shards_follow_the_same_rules(tmp_path):
     write_leaf(tmp_path / "b.json", {"7.0": ([[3]], [0])})
     assert load(tmp_path).counts.tolist() == [2, 1]
     write_leaf(tmp_path / "b.json", {"007": ([[3]], [0])})
-    assert "'007' in b.json and '7' in a.json" in refusal(tmp_path)
+    assert "'007' and '7' look like one user" in refusal(tmp_path)
 
 
-def test_within_one_file_twins_are_noted_and_rounded_ids_refused(tmp_path):
-    text = "user,x,label\n007,2.5,0\n7,3.5,1\n"
-    assert noted(load(write(tmp_path / "a.csv", text)), "apart, as '007', '7'")
-    path = write(tmp_path / "a.csv", text.replace("007", "1.23457E+17"))
+@pytest.mark.parametrize("ids", [("u7", "U7"), ("007", "7"), ("1000", '"1,000"'), ("ß", "SS")])
+def test_ids_that_one_file_spells_in_two_ways_are_refused_with_both_cures(tmp_path, ids):
+    path = write(tmp_path / "a.csv", "user,x,label\n{},2.5,0\n{},3.5,1\n".format(*ids))
+    assert "Write each user's id in one way; or" in refusal(path)
+    assert "data.exact_ids = true" in refusal(path)
+    assert len(load(path, exact_ids=True).counts) == 2
+
+
+def test_a_rounded_id_is_refused(tmp_path):
+    path = write(tmp_path / "a.csv", "user,x,label\n1.23457E+17,2.5,0\n7,3.5,1\n")
     assert "'1.23457E+17' has been rounded" in refusal(path)

@@ -235,7 +235,7 @@ def spectral():
 )
 def test_an_unfit_model_is_refused_before_anything_is_written(rows, module, message, tmp_path):
     with pytest.raises(fedbound.InputError, match=message):
-        fedbound.train(rows, module, out=tmp_path / "run", **PRIVATE)
+        fedbound.train(rows, module, out=tmp_path / "run", classes=range(3), **PRIVATE)
     assert not (tmp_path / "run").exists()
 
 
@@ -333,7 +333,7 @@ def test_a_bad_factory(project, factory, message):
 
 
 def test_a_run_from_memory_cannot_be_repeated_from_its_config(rows, tmp_path):
-    fedbound.train(rows, out=tmp_path / "run", **PRIVATE)
+    fedbound.train(rows, out=tmp_path / "run", classes=range(3), **PRIVATE)
     again = command("run", tmp_path / "run" / "config.toml", "--out", tmp_path / "again")
     assert_refused(again, "is not stored")
 

@@ -9,7 +9,8 @@ from sklearn.datasets import load_digits
 from torch.nn.functional import cross_entropy
 
 from fedbound.sim.config.data import Data
-from fedbound.sim.data.federation import dirichlet_owners, load_federation
+from fedbound.sim.data.dealing import dirichlet_owners
+from fedbound.sim.data.federation import load_federation
 from fedbound.sim.problems.separable import Separable
 
 from builders import digits, prepared, separable, tensor

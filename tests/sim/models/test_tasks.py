@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import fedbound
 from fedbound.sim.config.data import Data
-from fedbound.sim.data.federation import federation_from_memory
+from fedbound.sim.data.federation import load_federation
 from fedbound.sim.models import learner
 
 from builders import command, in_memory, prepared
@@ -162,9 +162,28 @@ def test_probabilities_under_an_own_loss_are_scored_and_predicted_as_such(make, 
     assert trained.baseline["test_loss"] == pytest.approx(metrics.log_loss(y, shares))
 
 
-def test_a_softmax_before_cross_entropy_gets_a_warning():
-    with pytest.warns(UserWarning, match="ends in a softmax"):
-        fedbound.train((X, CLASSES, CLIENT), seeded(linear(3, nn.Softmax(1))), **EXACT)
+class Normalised(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        nn.Softmax(1),
+        Normalised(lambda z: z.log_softmax(1).exp()),
+        Normalised(lambda z: z.exp() / z.exp().sum(1, keepdim=True)),
+    ],
+)
+def test_a_module_that_ends_in_a_softmax_trains_and_predicts_as_its_logits_do(last):
+    logits = seeded(linear(3))
+    plain = fedbound.train((X, CLASSES, CLIENT), logits, **EXACT)
+    trained = fedbound.train((X, CLASSES, CLIENT), nn.Sequential(logits, last), **EXACT)
+    chances = trained.predictor.predict_proba(X)
+    np.testing.assert_allclose(chances, plain.predictor.predict_proba(X), rtol=1e-6)
+    np.testing.assert_allclose(chances, trained.model(torch.as_tensor(X)).detach(), rtol=1e-6)
+    assert trained.loss == pytest.approx(plain.loss)
 
 
 def test_minibatches_of_tokens_are_unbiased_in_every_engine():
@@ -288,7 +307,7 @@ def test_a_tables_label_is_read_as_its_features_are_and_the_result_has_a_baselin
 def held_out_users(clients):
     rows = {"x": np.array(clients, float), "y": np.arange(len(clients)) % 2, "client": clients}
     spec = Data(source="<rows>", hold_out="users", validation_fraction=0.25)
-    data = federation_from_memory(spec, 0, rows)
+    data = load_federation(spec, 0, rows=rows)
     assert (
         data.features[:, 0].tolist()
         == np.repeat(data.client_names, data.counts).astype(int).tolist()

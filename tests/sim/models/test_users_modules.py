@@ -215,8 +215,6 @@ def test_whole_numbers_in_a_table_reach_a_module_as_exact_ids():
     )
     trained = fedbound.train(frame, module, **PLAIN).model
     assert_same_weights(trained, descended(twin, TOKENS + 2**30, Y), 1e-6)
-    covered = fedbound.train(frame, module, **NOISY).privacy.coverage
-    assert any("whether all the features are whole numbers" in line for line in covered)
 
 
 def test_a_module_that_needs_channels_first_and_floats_still_gets_them():

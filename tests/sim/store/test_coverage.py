@@ -24,24 +24,25 @@ def shown_everywhere(tmp_path, data=(), **keys):
 
 
 def test_a_private_run_says_what_is_covered(tmp_path):
-    for text in shown_everywhere(tmp_path):
+    for text in shown_everywhere(tmp_path, noise_multiplier=0.01):
         assert "unit is one user, with all the rows" in text
         assert "adjacency is to add or remove one user, and δ = 1e-05" in text
         assert "Only the model is private. Losses, accuracies, the tables of clients" in text
-        assert "public: N = 21; the classes (data.classes); the categories of 'colour'" in text
-        assert "the decimal mark (data.decimal); which columns are features" in text
+        assert "for a noisy count of the users, which gave N = " in text
+        assert "private statistics and the survey of the data" in text
+        assert "with no noise" not in text
         assert "a simulation" not in text
         assert "not below 1/N" not in text
 
 
-def test_a_seed_and_a_large_delta_are_warned_of_and_what_is_declared_is_not_listed(tmp_path):
+def test_a_seed_and_a_large_delta_are_warned_of(tmp_path):
     declared = {"classes": ["no", "yes", "perhaps"], "categories": {"colour": ["red", "blue"]}}
     declared |= {"decimal": ".", "feature_columns": ["x", "colour"]}
     for text in shown_everywhere(tmp_path, declared, seed=5, delta=1 / 21, sampling="fixed"):
         assert "This ε describes a simulation" in text
         assert "δ is not below 1/N" in text
         assert "adjacency is to replace one user" in text
-        assert "Taken to be public: N = 21." in text
+        assert "Read from the rows with no noise: N = 21;" in text
 
 
 def test_dealt_clients_are_not_called_users_and_replicates_are_not_all_covered():
@@ -50,7 +51,7 @@ def test_dealt_clients_are_not_called_users_and_replicates_are_not_all_covered()
     assert noted(trained, "one client as dealt, not a person or a row")
     assert noted(trained, "ε covers one of the 2 replicates")
     asked = fedbound.privacy(clients=4, cohort_size=2, rounds=1, noise_multiplier=1)
-    assert trained.privacy == asked == trained.privacy
+    assert trained.privacy.model_dump(exclude={"coverage"}) == asked.model_dump()
     assert fedbound.train(visits(), **keys | {"noise_multiplier": 0}).privacy.coverage == []
 
 

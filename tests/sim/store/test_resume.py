@@ -1,6 +1,5 @@
 """A resumed or extended run equals an unbroken one, and any other change is refused by name."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,11 @@ import fedbound
 from fedbound.sim.errors import Diverged, FolderBusy
 from fedbound.sim.files.lock import locked
 
-from builders import ROOT, assert_refused, command, digits, separable
+from builders import assert_refused, command, digits, separable
 from stored_runs import (
     assert_same_run,
     contents,
     edit_summary,
-    events,
     interrupted_after,
     summary,
     weights,
@@ -160,34 +158,6 @@ def test_stored_rounds_are_never_drawn_again_elsewhere(tmp_path, elsewhere):
         fedbound.run(noisy(), tmp_path, resume=True)
 
 
-def test_a_run_of_format_1_is_extended(tmp_path):
-    out = shutil.copytree(ROOT / "tests" / "format1" / "run", tmp_path / "out")
-    config, before = tmp_path / "run.toml", contents(out)
-    shutil.copy(out / "config.toml", config)
-    after = contents(fedbound.run(config, out, resume=True))
-    assert after.pop(Path("events.out.tfevents.predictions"))
-    assert after == before
-    config.write_text(config.read_text().replace("rounds = 12", "rounds = 15"))
-    edit_summary(out, final_loss=2.3)
-    with pytest.raises(fedbound.InputError, match="the problem has changed"):
-        fedbound.run(config, out, resume=True)
-    edit_summary(out, final_loss=2.257211)
-    whole = fedbound.run(config, tmp_path / "whole")
-    fedbound.run(config, out, resume=True)
-    own, other = (pd.read_parquet(folder / "rounds.parquet") for folder in (out, whole))
-    pd.testing.assert_frame_equal(own, other[own.columns], atol=1e-12)
-    assert [(t, v.tag) for t, v in events(out)] == [(t, v.tag) for t, v in events(whole)]
-    assert summary(out)["epsilon"] == summary(whole)["epsilon"]
-    assert fedbound.check(out)["eq14"].instances == 15
-
-
-def test_a_run_on_files_without_fingerprints_is_not_extended(tmp_path):
-    out = fedbound.run(own_files(tmp_path), tmp_path / "out")
-    edit_summary(out, fingerprints=None)
-    with pytest.raises(fedbound.InputError, match="stored no fingerprint"):
-        fedbound.run(own_files(tmp_path, rounds=3), out, resume=True)
-
-
 @pytest.mark.parametrize(
     ("table", "column", "message"),
     [
@@ -223,11 +193,8 @@ def test_a_folder_has_one_writer_and_others_files_are_safe(tmp_path):
         fedbound.run(noisy(), tmp_path / "new", resume=True)
 
 
-@pytest.mark.parametrize("old", [False, True])
-def test_a_folders_own_config_may_be_edited_in_its_rounds_alone(tmp_path, old):
+def test_a_folders_own_config_may_be_edited_in_its_rounds_alone(tmp_path):
     out = fedbound.run(noisy(noise_multiplier=None, target_epsilon=3), tmp_path / "out")
-    if old:
-        edit_summary(out, fingerprints=None, settings={})
     config = out / "config.toml"
     longer = config.read_text().replace("rounds = 4", "rounds = 6")
     for key, edit in [
@@ -235,9 +202,7 @@ def test_a_folders_own_config_may_be_edited_in_its_rounds_alone(tmp_path, old):
         ("cohort_size", ("cohort_size = 2", "cohort_size = 1")),
     ]:
         config.write_text(longer.replace(*edit))
-        with pytest.raises(
-            fedbound.InputError, match="first round" if old else f"had protocol.{key}"
-        ):
+        with pytest.raises(fedbound.InputError, match=f"had protocol.{key}"):
             fedbound.run(config, out, resume=True)
     config.write_text(longer)
     whole = fedbound.run(config, tmp_path / "whole")
@@ -262,6 +227,3 @@ def test_a_module_that_the_models_file_imports_may_not_change(tmp_path):
     far.write_text("SCALE = 2")
     with pytest.raises(fedbound.InputError, match=r"model\.kind .* other imported code"):
         run(3)
-    older = {k: v for k, v in summary(out)["fingerprints"].items() if "imports" not in k}
-    edit_summary(out, fingerprints=older)
-    run(3)

@@ -1,0 +1,1 @@
+"""Finding out, privately, what a config leaves undeclared. docs/privacy.md has the argument."""

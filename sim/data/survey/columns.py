@@ -1,0 +1,272 @@
+"""A private survey of a table's columns: which are features, of what type, with which categories.
+
+Each user's ballot depends on its own cells alone, whatever type the other users give the column.
+"""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbound.sim.config.data import Data
+from fedbound.sim.data.curator import Array
+from fedbound.sim.data.images import in_colour
+from fedbound.sim.data.names import categories, coded, is_text, tidy
+from fedbound.sim.data.preprocessing import Feature
+from fedbound.sim.data.source import Coded, Flags, Integers, first, listed, quoted
+from fedbound.sim.data.survey.poll import COMMON, Poll, require_several, shared_values, support
+from fedbound.sim.data.tables import numerals
+from fedbound.sim.data.tables.column import Column, is_numeric
+from fedbound.sim.data.tables.counters import is_counter, is_named_as_id
+from fedbound.sim.data.tables.features import COUNTER, floats
+from fedbound.sim.data.tables.marks import cell_marks
+from fedbound.sim.errors import InputError
+
+# A counter is a column in which over this share of the users' first values follow another user's.
+_IN_SEQUENCE = 0.6
+_SEQUENCE_SENSITIVITY = 3 - _IN_SEQUENCE  # a new user can follow one user, and precede two
+
+
+class Cell(IntEnum):
+    """What one cell holds."""
+
+    GAP = 0
+    NUMBER = 1  # under either decimal mark; or a list of numbers
+    POINT = 2  # a number only with a decimal point
+    COMMA = 3
+    TRUTH = 4
+    WORD = 5
+
+
+def cell_types(column: Column) -> Integers:
+    """Return what each cell of a trimmed column holds, by that cell alone."""
+    cells, types = column.cells, np.full(len(column.cells), Cell.WORD, np.int64)
+    if is_text(cells):
+        fits = cell_marks(column)
+        types[fits["."]], types[fits[","]] = Cell.POINT, Cell.COMMA
+        types[fits["."] & fits[","]] = Cell.NUMBER
+        if fits["."].all():
+            return types
+        types[numerals.truth_values(cells)] = Cell.TRUTH
+        if column.converted is not None and (odd := column.converted & (types == Cell.WORD)).any():
+            raise InputError(
+                f"{column.where(first(odd))}: holds something that is neither a number nor text, "
+                "among text. Give the column one type, or add it to data.ignore_columns."
+            )
+    elif is_numeric(cells.type):
+        values = floats(cells)
+        types[:] = np.where(values == np.round(values), Cell.NUMBER, Cell.POINT)
+    elif column.holds_lists or pa.types.is_boolean(cells.type):
+        types[:] = Cell.NUMBER if column.holds_lists else Cell.TRUTH
+    types[column.gaps()] = Cell.GAP
+    return types
+
+
+def holds_plain_numbers(column: Column, owners: Integers, mark: str | None) -> bool:
+    """Whether a column has no words, and no numbers with another decimal mark than `mark`.
+
+    A column in which just one user has such cells is refused. `mark` is None if it is declared.
+    """
+    if not is_text(column.cells):
+        return not pa.types.is_dictionary(column.cells.type)
+    other = {".": Cell.COMMA, ",": Cell.POINT, None: Cell.WORD}[mark]
+    odd = np.isin(cell_types(column), [Cell.WORD, other])
+    shown = quoted(column.cells[first(odd)].as_py())
+    require_several(odd, owners, column.where, f"{shown} is not a number like the column's others")
+    return not odd.any()
+
+
+def image_feature(poll: Poll, column: Column) -> Feature:
+    """Images are taken as grey unless clearly some users have one in colour."""
+    coloured = in_colour(column.cells[: len(poll.owners)], column.where)
+    tally = np.array([float(len(np.unique(poll.owners[coloured])))])
+    colour, hidden = poll.vote("colour", tally, 1, lambda tally, margin: tally[0] > margin)
+    poll.suggested["image_channels"] = channels = 3 if colour else 1
+    poll.unclear += ["whether the images are in colour"] * bool(hidden)
+    return Feature(name=column.name, kind="image", width=channels)
+
+
+class ColumnSurvey:
+    """The questions about one table's columns, in the order in which they are asked."""
+
+    def __init__(self, poll: Poll, columns: list[Column], spec: Data, notes: list[str]):
+        self._poll, self._spec, self._notes = poll, spec, notes
+        self._all, self._columns = columns, {column.name: column for column in columns}
+        self._words = {column.name for column in columns if column.is_category}
+        self._marks: dict[str, str | None] = {}
+        self._fractional: set[str] = set()
+
+    def vote_on_types(self, label: Column | None, separator: str) -> str | None:
+        """Find the columns of words, the empty ones and the marks. Returns the label's mark.
+
+        Without a clear vote a column is taken to hold numbers, and is refused if it does not.
+        """
+        poll, spec = self._poll, self._spec
+        asked = [c for c in self._all if not c.is_category] + ([label] if label else [])
+        rows = len(poll.owners)
+        tallies = np.array([support(poll.owners, cell_types(c)[:rows], len(Cell)) for c in asked])
+        unusual = numerals.OTHER[numerals.usual_mark(separator)]
+
+        def rule(tally: Array, margin: float) -> Flags:
+            clear, numbers = tally > margin, tally[:, Cell.NUMBER : Cell.TRUTH].max(1)
+            words = clear[:, Cell.WORD] & (tally[:, Cell.WORD] > numbers)
+            empty = (
+                clear[:, Cell.GAP] & ~clear[:, Cell.NUMBER :].any(1) & (not spec.feature_columns)
+            )
+            commas = tally[:, Cell.COMMA] > tally[:, Cell.POINT]
+            return np.stack(
+                [words, empty, clear[:, Cell.POINT] & ~commas, clear[:, Cell.COMMA] & commas], 1
+            )
+
+        answers, hidden = poll.vote("types", tallies, math.sqrt(len(asked)), rule)
+        marks = ["." if point else "," if comma else None for _, _, point, comma in answers]
+        common = min(found) if len(found := set(filter(None, marks))) == 1 else None
+        if not spec.decimal and hidden[:, 2 + numerals.MARKS.index(unusual)].any():
+            poll.unclear.append("the decimal mark")
+            poll.suggested["decimal"] = unusual
+        for k, column in enumerate(asked[: len(asked) - bool(label)]):
+            (words, empty, *_), name = answers[k], column.name
+            self._marks[name] = marks[k] or common
+            self._fractional |= {name} if marks[k] else set()
+            self._words |= {name} if words else set()
+            if hidden[k, 0] or (hidden[k, 1] and not (empty and column.may_lack)):
+                poll.unclear.append(f"the type of {quoted(name)}")
+            if empty and not hidden[k, 1]:
+                self._leave_out(
+                    name, f"Left out column {quoted(name)}, which is empty or nearly so."
+                )
+            elif empty and not column.may_lack:
+                self._leave_out(name, "")
+        return marks[-1] or common if label else None
+
+    def vote_on_counters(self) -> None:
+        """Leave out the columns that only number the rows.
+
+        One that is named like an id stays only if its values clearly repeat. Any other is left out
+        only if its values clearly run on from user to user.
+        """
+        poll = self._poll
+        asked = [
+            column
+            for name, column in self._columns.items()
+            if name not in self._words | self._fractional
+        ]
+        if not asked:
+            return
+        sensitivity = math.sqrt(len(asked))
+        by_name = np.array([is_named_as_id(column.name) for column in asked])
+        tallies = np.array(
+            [_counter_tally(c, poll, own) for c, own in zip(asked, by_name, strict=True)]
+        )
+        # A sequence that might just show would give a model that varies in shape from run to run.
+        safe = poll.margin("counters", len(asked), sensitivity, safe=True)
+        shows = poll.stated_users * (1 - _IN_SEQUENCE) / _SEQUENCE_SENSITIVITY > safe
+
+        def rule(tally: Array, margin: float) -> Flags:
+            return np.where(by_name, tally <= margin, shows & (tally > safe / 2))
+
+        counters, hidden = poll.vote("counters", tallies, sensitivity, rule)
+        for column, counts, unclear in zip(asked, counters, hidden, strict=True):
+            name = quoted(column.name)
+            poll.unclear += [f"whether {name} is an id"] * bool(unclear)
+            if counts:
+                self._leave_out(column.name, COUNTER.format(name))
+            elif is_counter(column, len(poll.owners)):
+                self._notes.append(
+                    f"Warning: column {name} looks like row numbers, but that does not show "
+                    "through the noise, so it is a feature. Add it to data.ignore_columns."
+                )
+
+    def features(self) -> list[Feature]:
+        """Select the categories that are not declared, and return how to read each column."""
+        poll, found = self._poll, dict[str, list[str]]()
+        asked = [c for name, c in self._columns.items() if name in self._words and not c.declared]
+        values = [_words_of(column, len(poll.owners)) for column in asked]
+        selected, supports, safe = (
+            poll.select("categories", values, poll.owners) if asked else ([], [], 0)
+        )
+        for column, own, names, exact in zip(asked, values, selected, supports, strict=True):
+            name, missed = column.name, (exact >= COMMON * poll.users) & (exact < safe)
+            poll.unclear += [f"the categories of {quoted(name)}"] * bool(missed.any())
+            if shared := shared_values(poll.owners, own):
+                poll.suggested.setdefault("categories", dict(self._spec.categories or {}))[name] = (
+                    shared
+                )
+            found[name] = shared if missed.any() else names  # with a miss, the run is refused
+            if not found[name]:
+                self._leave_out(
+                    name,
+                    f"Left out column {quoted(name)}, whose values are too rare to be published.",
+                )
+            lost = (
+                [k for k in np.argsort(-exact) if exact[k] > 1 and own.names[k] not in names]
+                if shared
+                else []
+            )
+            if exact[lost].sum() > COMMON * poll.users:
+                self._notes.append(
+                    f"Warning: too few users have {listed([own.names[k] for k in lost], 4)} in "
+                    f"column {quoted(name)} for a feature. If they are public, list them in "
+                    "data.categories."
+                )
+        if poll.unclear:
+            poll.suggested["feature_columns"] = list(self._columns)
+        return [self._feature(column, found.get(name)) for name, column in self._columns.items()]
+
+    def _feature(self, column: Column, selected: list[str] | None) -> Feature:
+        name = column.name
+        if name in self._words:
+            names = [*map(tidy, column.declared)] if column.declared else selected or []
+            return Feature(name=name, kind="category", categories=names)
+        if column.holds_lists and (filled := ~column.gaps()).any():
+            require_several(filled, self._poll.owners, column.where, "holds a list")
+            return Feature(name=name, kind="vector", width=max(1, len(column.cells[first(filled)])))
+        return Feature.model_validate({"name": name, "decimal": self._marks.get(name)})
+
+    def _leave_out(self, name: str, note: str) -> None:
+        del self._columns[name]
+        self._notes += [note] * bool(note)
+
+
+def _words_of(column: Column, rows: int) -> Coded:
+    """The training rows' values, with −1 for a gap. It refuses what a simulation would."""
+    filled = np.flatnonzero(~column.gaps()[:rows]) if column.may_lack else np.arange(rows)
+    own, codes = column.at(filled), np.full(rows, -1)
+    if not len(filled):
+        return Coded([], codes)
+    if own.holds_categories:
+        names, codes[filled] = coded(own.cells, own.where, own.gap_cure)
+    elif is_text(own.cells):
+        numerals.require_words(own.cells, numerals.MARKS, own.where, own.cure, own.gap_cure)
+        names, codes[filled] = categories(own.cells, own.where, own.cure, [], own.gap_cure)
+    else:
+        raise InputError(
+            f"{own.where(0)}: holds {own.cells.type}, which is neither numbers nor text. "
+            "Convert it, or add it to data.ignore_columns."
+        )
+    return Coded(names, codes)
+
+
+def _counter_tally(column: Column, poll: Poll, named_as_id: bool) -> float:
+    """A tally that one user moves by at most 1, from each user's least and largest whole number.
+
+    For a column named like an id it counts the users whose least value is not theirs alone. For any
+    other it is positive if most users' least values come just after someone's least or largest.
+    """
+    cells, values = column.cells[: len(poll.owners)], np.full(len(poll.owners), np.nan)
+    if is_text(cells):
+        whole = pc.match_substring_regex(cells, r"^-?\d{1,15}([.,]0{1,2})?$").to_numpy()
+        values[whole] = floats(pc.replace_substring(cells.filter(whole), ",", "."))
+    elif is_numeric(cells.type):
+        own = floats(cells)
+        values = np.where((own == np.round(own)) & (np.abs(own) < 1e15), own, np.nan)
+    least, largest = np.full((2, poll.users), np.nan)
+    np.fmin.at(least, poll.owners, values)
+    np.fmax.at(largest, poll.owners, values)
+    firsts = np.unique(least[~np.isnan(least)])
+    if named_as_id:
+        return float(poll.users - len(firsts))
+    following = np.isin(firsts - 1, np.concatenate([firsts, largest])).sum()
+    return float(following - _IN_SEQUENCE * poll.users) / _SEQUENCE_SENSITIVITY

@@ -1,0 +1,69 @@
+"""A private survey of the labels: whether they are classes or numbers, and which classes."""
+
+import math
+
+import numpy as np
+
+from fedbound.sim.data.curator import Array
+from fedbound.sim.data.labels import IGNORED, Flat, are_measurements, plain_names
+from fedbound.sim.data.names import classes, coded, is_number
+from fedbound.sim.data.source import Coded
+from fedbound.sim.data.survey.poll import COMMON, Poll, in_order, shared_values
+
+_FEW_CLASSES = 100  # whole numbers with no more distinct values than this are classes
+_MOST_LOST = 0.05  # the share of the labels' support that may be expected to go unselected
+
+
+def vote_on_task(poll: Poll, labels: Flat) -> bool:
+    """Return whether the task is a regression, by each user's first label.
+
+    It is one if clearly some of those are fractions, or if they are numbers that hardly repeat.
+    """
+    given, each = labels.cells, labels.per_row
+    firsts = np.unique(poll.owners, return_index=True)[1] * each
+    names, codes = coded(given.values.take(firsts), lambda k: given.where(int(firsts[k])))
+    values = np.array([float(n.replace(",", ".")) if is_number(n) else np.nan for n in names])
+    fractions = (values % 1 > 0)[codes].sum()
+    distinct = len(np.unique(values[~np.isnan(values)])) * (each == 1)
+
+    def rule(tally: Array, margin: float) -> bool:
+        least = COMMON * poll.stated_users, max(_FEW_CLASSES, poll.stated_users / 2)
+        return bool((tally > np.maximum(least, margin)).any())
+
+    regression, hidden = poll.vote(
+        "task", np.array([fractions, distinct], float), math.sqrt(2), rule
+    )
+    # One label of each user can mislead where users are few and have many. All the rows then tell,
+    # but for those of the user with the most, so that one user does not cause a refusal.
+    others = np.flatnonzero((poll.owners != np.bincount(poll.owners).argmax()).repeat(each))
+    plainly = regression
+    if each == 1 and len(others):
+        plainly = are_measurements(given.values.take(others))
+    poll.unclear += ["the task"] * bool(hidden or plainly != regression)
+    poll.suggested["task"] = "regression" if plainly else "classification"
+    return bool(plainly)
+
+
+def select_classes(poll: Poll, labels: Flat, own_module: bool) -> list[str]:
+    """Return the classes that enough users have, in order.
+
+    A user's own module fixes its outputs, so labels that may be their numbers need not be selected.
+    """
+    given, owners = labels.cells, poll.owners.repeat(labels.per_row)
+    names, codes = plain_names(given._replace(values=given.values[: len(owners)]), labels.per_row)
+    counted = np.array([given.as_spelt or name != str(IGNORED) for name in names])
+    found = Coded(names, np.where(counted[codes], codes, -1))
+    (selected,), (exact,), safe = poll.select("classes", [found], owners)
+    numbered = exact[[name.isdecimal() for name in names]].sum() >= (1 - _MOST_LOST) * exact.sum()
+    lost = exact[exact < safe].sum() > _MOST_LOST * exact.sum()
+    fractional = any(is_number(name) and not name.lstrip("+-").isdecimal() for name in selected)
+    if own_module and numbered:
+        return in_order(selected if len(selected) > 1 else {*selected, "0", "1"})
+    unclear = lost or (exact >= safe).sum() < 2 or len(selected) < 2
+    if (unclear or fractional) and not given.as_spelt:
+        # Labels that are measurements, or a slip, get the message that a simulation gives.
+        classes(given.values[: len(owners)], given.where, [], given.cure)
+    poll.unclear += ["the classes"] * bool(unclear)
+    shared = shared_values(owners, found)
+    poll.suggested["classes"] = shared if len(shared) > 1 else names[:_FEW_CLASSES]
+    return selected

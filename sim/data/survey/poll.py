@@ -1,0 +1,150 @@
+"""Asking all users a question, so that no one user's rows can decide the answer."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tomli_w
+from scipy.special import ndtri
+
+from fedbound.sim.data.curator import MOST_VALUES, Array, Curator
+from fedbound.sim.data.names import ordered
+from fedbound.sim.data.source import Coded, Flags, Integers, Where, first
+from fedbound.sim.errors import InputError
+
+COMMON = 0.1  # what this share of the users have must not be lost in the noise
+_FALSE_LEAD = 1e-6  # the chance that noise alone makes any tally of a vote look clear
+_SAFE = 2.5  # deviations by which a tally must pass its threshold to be relied on
+_MOST_SUGGESTED = 100  # values of one column, in a refusal
+
+
+def require_several(flags: Flags, owners: Integers, where: Where, what: str) -> None:
+    """Refuse if some rows have a flag, but those of fewer than two users.
+
+    Whether any row has it is then the same in all neighbouring data sets that are accepted.
+    `owners` has the users of the training rows, which come first.
+    """
+    if flags.any() and len(np.unique(owners[flags[: len(owners)]])) < 2:
+        raise InputError(
+            f"{where(first(flags))}: {what}, and no other user has such a row. One user may not "
+            "decide the form of a private model. Correct it, or remove the row."
+        )
+
+
+def support(owners: Integers, codes: Integers, values: int) -> Array:
+    """Return how many users have each value, given each row's user and its value's code.
+
+    A user with m distinct values counts 1/√m for each, and so moves the result by a norm of at
+    most 1. A negative code is no value.
+    """
+    has = codes >= 0
+    pairs = owners[has] * values + codes[has]
+    dense = len(pairs) and pairs.max() < 16 * len(pairs)  # counting is faster than sorting
+    users, codes = np.divmod(
+        np.flatnonzero(np.bincount(pairs)) if dense else np.unique(pairs), values
+    )
+    distinct = np.bincount(users)[users]
+    return np.bincount(codes, (distinct <= MOST_VALUES) / np.sqrt(distinct), values).astype(float)
+
+
+def shared_values(owners: Integers, values: Coded) -> list[str]:
+    """Return the commonest values that two users or more have, to suggest for a declaration."""
+    has, size = values.codes >= 0, max(1, len(values.names))
+    users = np.bincount(np.unique(owners[has] * size + values.codes[has]) % size, minlength=size)
+    common = np.argsort(-users, kind="stable")[:_MOST_SUGGESTED]
+    return in_order([values.names[k] for k in common if users[k] > 1])
+
+
+def in_order(names: Any) -> list[str]:
+    return ordered(list(names), []).names
+
+
+def as_lines(keys: dict[str, Any]) -> str:
+    """Return the keys as lines of TOML, with semicolons between them."""
+
+    def written(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"{{ {', '.join(line(*pair) for pair in value.items())} }}"
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(written, value))}]"
+        return tomli_w.dumps({"_": value}).removeprefix("_ = ").strip()
+
+    def line(key: str, value: Any) -> str:
+        return tomli_w.dumps({key: 0}).removesuffix("0\n") + written(value)
+
+    return "; ".join(line(*pair) for pair in keys.items())
+
+
+class Poll:
+    """The noisy questions of one survey, and what must be declared because they cannot tell.
+
+    Args:
+        owners: The user of each training row, numbered from 0.
+        stated_users: Their number, as it was declared or released.
+        curator: The source of the noise, or None if the users are too few to ask anything.
+        steps: The weight of each step that may spend, in order. A step that turns out not to be
+            needed leaves its share to the later ones.
+        delta: The chance that a value of one user's own may be selected, in each selection.
+    """
+
+    def __init__(
+        self,
+        owners: Integers,
+        stated_users: int,
+        curator: Curator | None,
+        steps: dict[str, float],
+        delta: float,
+    ):
+        self.owners, self.stated_users = owners, stated_users
+        self.users = int(owners.max()) + 1  # for tallies and refusals, and never for an answer
+        self._curator, self._steps, self._delta = curator, steps, delta
+        self.unclear: list[str] = []  # what the noise would hide
+        self.suggested: dict[str, Any] = {}  # keys of the config that would make it needless to ask
+
+    def share(self, step: str) -> float:
+        """Return the share of the whole budget that this step gets, if it is taken now."""
+        weights = list(self._steps.values())[list(self._steps).index(step) :]
+        return (1 - (self._curator.spent if self._curator else 0)) * weights[0] / sum(weights)
+
+    def margin(self, step: str, tallies: int, sensitivity: float, safe: bool = False) -> float:
+        """Return how far above 0 a noisy tally must be to count; if `safe`, to be sure to."""
+        if self._curator is None:
+            return math.inf
+        deviations = _SAFE * safe - float(ndtri(_FALSE_LEAD / tallies))
+        return deviations * self._curator.deviation(sensitivity, self.share(step))
+
+    def vote(
+        self, step: str, tallies: Array, sensitivity: float, rule: Callable[[Array, float], Any]
+    ) -> tuple[Any, Any]:
+        """Return `rule(noisy tallies, margin)`, and where the noise is likely to hide the truth.
+
+        The rule must give a default answer where no tally passes the margin. Where the truth is
+        likely hidden the exact answer is returned, and the caller must add to `unclear`.
+        """
+        margin, safe = (self.margin(step, tallies.size, sensitivity, s) for s in (False, True))
+        exact = rule(tallies, min(safe, COMMON * self.users))
+        hidden = np.not_equal(exact, rule(tallies, safe))
+        noisy = np.zeros_like(tallies)
+        if self._curator is not None:
+            noisy, _ = self._curator.release(tallies, sensitivity, self.share(step))
+        return np.where(hidden, exact, rule(noisy, margin)).tolist(), hidden
+
+    def select(
+        self, step: str, columns: list[Coded], owners: Integers
+    ) -> tuple[list[list[str]], list[Array], float]:
+        """Select each column's common values.
+
+        Returns them, each value's exact support, and the support that is sure to be selected.
+        """
+        exact = [support(owners, column.codes, len(column.names)) for column in columns]
+        if self._curator is None:
+            return [[] for _ in columns], exact, math.inf
+        share, count = self.share(step), len(columns)
+        safe = self._curator.threshold(count, share, self._delta)
+        safe += _SAFE * self._curator.deviation(math.sqrt(count), share)
+        supports = [
+            {name: own for name, own in zip(column.names, each.tolist(), strict=True) if own}
+            for column, each in zip(columns, exact, strict=True)
+        ]
+        return [*map(in_order, self._curator.select(supports, share, self._delta))], exact, safe

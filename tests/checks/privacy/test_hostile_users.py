@@ -1,0 +1,155 @@
+"""With nothing declared, one user changes no byte of a release but through the noisy releases."""
+
+import math
+import os
+
+import numpy as np
+import pytest
+from hostile import TABLES, compare, pair
+from scipy import stats
+
+from fedbound.checks.privacy.target import Upfront
+from fedbound.sim.algorithm.step import Simulator
+from fedbound.sim.data import curator, labels
+from fedbound.sim.data.curator import Curator, noisy_count
+from fedbound.sim.data.survey import columns, poll, surveyor
+from fedbound.sim.data.survey import labels as label_survey
+from fedbound.sim.problems import scaling
+
+from mutants import Fault, planted
+
+PAIRS = int(os.environ.get("FEDBOUND_HOSTILE", 40))
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_the_released_folders_are_identical_or_one_is_refused(part, tmp_path):
+    outcomes = [compare(pair(number), tmp_path) for number in range(part, PAIRS, 2)]
+    spent = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+    assert len(spent) > 0.7 * len(outcomes)  # a refusal is no way out
+    assert max(spent) > 0.5  # so the sensitivities are not far too large
+
+
+def edit(function, old, new):
+    return Fault(function, old, new, "")
+
+
+def attack(*wanted, rows=0, **fields):
+    def matches(case):
+        same = all(getattr(case, name) == value for name, value in fields.items())
+        return same and case.rows >= rows and (not wanted or case.attack in wanted)
+
+    return matches
+
+
+# Each with the pairs worth trying, which only saves time.
+FAULTS = {
+    "the count has no noise": (
+        attack(),
+        edit(surveyor.take_survey, "noisy_count(exact, count_epsilon, rng)", "exact"),
+    ),
+    "the count is of rows": (
+        attack(rows=3),
+        edit(surveyor.take_survey, "noisy_count(exact,", "noisy_count(len(owners),"),
+    ),
+    "the rules see the true N": (
+        lambda case: case.settings["error_compensation"],
+        edit(Simulator.now, "stated_clients", "clients"),
+    ),
+    "a user counts once for each value": (
+        attack("a job in each row", rows=40),
+        edit(poll.support, "np.sqrt(distinct)", "1"),
+    ),
+    "types are voted on by rows": (
+        attack("a decimal comma", "a fraction among whole numbers", rows=40),
+        edit(
+            columns.ColumnSurvey.vote_on_types, "support(poll.owners,", "support(np.arange(rows),"
+        ),
+    ),
+    "the types' noise is for one column": (
+        attack(reader="csv"),
+        edit(columns.ColumnSurvey.vote_on_types, "math.sqrt(len(asked))", "1"),
+    ),
+    "counters are voted on by rows": (
+        attack(reader="csv", rows=40),
+        edit(columns._counter_tally, "poll.users - len(firsts)", "len(values) - len(firsts)"),
+    ),
+    "colour is voted on by rows": (
+        attack("colour", rows=3),
+        edit(columns.image_feature, "np.unique(poll.owners[coloured])", "poll.owners[coloured]"),
+    ),
+    "the task is voted on by rows": (
+        attack("fractional labels", rows=3, model="mlp", labels="whole"),
+        edit(
+            label_survey.vote_on_task,
+            "np.unique(poll.owners, return_index=True)[1]",
+            "np.arange(len(poll.owners))",
+        ),
+    ),
+    "all categories are published": (
+        attack("a rare job"),
+        edit(columns.ColumnSurvey.features, "shared if missed.any() else names", "own.names"),
+    ),
+    "all classes are published": (
+        attack("a rare label", model="logistic"),
+        edit(label_survey.select_classes, "return selected", "return names"),
+    ),
+    "one word retypes all the labels": (
+        attack("a rare label", reader="frame", labels="whole", model="logistic"),
+        edit(labels._are_text, "given.converted is None or public is None", "True"),
+    ),
+    "one user makes the labels several": (
+        attack("not one-hot", labels="one-hot", model="module"),
+        edit(poll.require_several, "< 2", "< 0"),
+    ),
+    "a bound from the raw rows": (
+        lambda case: case.reader in TABLES and case.attack == "a huge number",
+        edit(
+            scaling._scalings, "high=high", "high=np.nanmax(columns.values[:, :count], 0).tolist()"
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_fails_it(name, tmp_path):
+    worth_trying, *edits = FAULTS[name]
+    tried = [case for case in map(pair, range(20_000)) if worth_trying(case)][:12]
+    with planted(*edits), pytest.raises(AssertionError, match=r"moved by|releases differ"):
+        [compare(case, tmp_path) for case in tried]
+
+
+@pytest.mark.parametrize("epsilon", [0.05, 1])
+def test_the_count_has_the_discrete_laplace_law(epsilon):
+    rng = np.random.default_rng(0)
+    noise = np.array([noisy_count(500, epsilon, rng) for _ in range(20_000)]) - 500
+    edges = np.unique(stats.dlaplace.ppf(np.linspace(0.02, 0.98, 12), epsilon))
+    chances = np.diff([0, *stats.dlaplace.cdf(edges, epsilon), 1])
+    assert stats.chisquare(np.bincount(edges.searchsorted(noise)), 20_000 * chances).pvalue > 0.001
+
+
+@pytest.mark.parametrize("values", [1, 30, curator.MOST_VALUES])
+@pytest.mark.parametrize("sigma", [1e-3, 5])
+def test_a_users_own_values_pass_with_at_most_the_chance_allowed(values, sigma):
+    own = poll.support(np.zeros(values, int), np.arange(values), values)
+    threshold = Curator(sigma, None).threshold(3, 0.25, 1e-6)
+    each = stats.norm.sf(threshold, own, sigma * math.sqrt(3 / 0.25))
+    assert 3 * each.sum() <= 1e-6
+    assert values < curator.MOST_VALUES or sigma < 1 or 3 * each.sum() > 5e-7
+
+
+def test_a_user_with_too_many_values_supports_none():
+    count = curator.MOST_VALUES + 1
+    assert not poll.support(np.zeros(count, int), np.arange(count), count).any()
+
+
+def test_a_selection_passes_a_value_as_often_as_the_gaussian_tail_says():
+    rng, names = np.random.default_rng(0), map(str, range(20_000))
+    threshold = Curator(2, rng).threshold(1, 0.25, 1e-6)
+    (passed,) = Curator(2, rng).select([dict.fromkeys(names, threshold - 4)], 0.25, 1e-6)
+    assert len(passed) / 20_000 == pytest.approx(stats.norm.sf(1), abs=0.01)
+
+
+def test_what_is_left_of_a_budget_never_adds_up_to_more():
+    for budget in np.random.default_rng(0).uniform(0.1, 20, 2000):
+        upfront = Upfront.of(0.03 * budget, 1e-6)
+        assert budget * (1 - 1e-15) < upfront.left_of(budget) + upfront.epsilon <= budget

@@ -1,0 +1,280 @@
+"""What a new user gets with nothing declared: no leak of one user, and a model that is right."""
+
+import json
+import re
+import tomllib
+
+import dp_accounting as dp
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import nn
+
+import fedbound
+
+from builders import ROOT, assert_refused, command
+from replays import keys_from
+from source_files import png
+from stored_runs import contents, summary
+
+RUN = {"rounds": 20, "cohort_size": 100, "local_lr": 1, "clip_norm": 0.5, "target_epsilon": 4}
+RUN |= {"measure_every": 0}
+BRIEF = RUN | {"rounds": 1}
+JOBS = ["cook", "nurse", "pilot"]
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_secrets():
+    with keys_from(0):
+        yield
+
+
+def workers(users, seed=0):
+    rng = np.random.default_rng(seed)
+    job, x = rng.choice(JOBS, users), rng.normal(size=users)
+    ill = x + 2 * (job == "cook") + rng.normal(size=users) / 2 > 0.7
+    columns = {"user": np.arange(users), "age": (40 + 10 * x).round(), "job": job}
+    return pd.DataFrame(columns | {"label": np.where(ill, "flu", "well")})
+
+
+def published(folder, data, model="logistic", **keys):
+    """What was trained, model.json and privacy.json, and all the bytes of the release."""
+    trained = fedbound.train(data, model, out=folder / "run", **keys)
+    files = contents(fedbound.release(folder / "run", folder / "public"))
+    read = (json.loads((folder / "public" / f"{n}.json").read_text()) for n in ("model", "privacy"))
+    return trained, *read, b"".join(files.values())
+
+
+def auc(trained, rows):
+    return roc_auc_score(rows["label"], trained.predictor.predict_proba(rows)[:, 1])
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_no_address_is_published(tmp_path, rows):
+    frame = workers(900).assign(email=[f"p{k}@example.org" for k in range(900)])
+    trained, model, _, everything = published(tmp_path, pd.concat([frame] * rows), **BRIEF)
+    assert b"example.org" not in everything
+    assert [column["name"] for column in model["preprocessing"]["columns"]] == ["age", "job"]
+    assert any("Left out column 'email'" in note for note in trained.notes)
+
+
+def test_one_users_job_and_label_are_not_published_and_cost_nothing(tmp_path):
+    frame, fresh = workers(3000), workers(3000, seed=1)
+    frame.loc[3000] = [3000, 44, "astronaut", "scurvy"]
+    with pytest.warns(UserWarning, match="left out 1 training labels.*'scurvy'"):
+        trained, model, _, everything = published(tmp_path, frame, **RUN)
+    assert not re.search(b"astronaut|scurvy", everything)
+    assert (model["classes"], model["preprocessing"]["columns"][1]["categories"]) == (
+        ["flu", "well"],
+        JOBS,
+    )
+    assert auc(trained, fresh) > max(0.95, auc(fedbound.train(frame[:3000], **RUN), fresh) - 0.01)
+
+
+@pytest.mark.parametrize(("everyone", "channels"), [(False, 1), (True, 3)])
+def test_images_are_in_colour_only_if_many_users_have_one(everyone, channels):
+    pixels = np.random.default_rng(0).integers(0, 256, (400, 4, 4, 3), dtype=np.uint8)
+    images = [{"bytes": png(x if everyone or k == 0 else x[..., 0])} for k, x in enumerate(pixels)]
+    frame = pd.DataFrame({"image": images, "user": range(400), "label": [0, 1] * 200})
+    assert fedbound.train(frame, **BRIEF).model[1].in_features == 16 * channels
+
+
+@pytest.mark.parametrize("name", ["row", "seq"])
+def test_a_row_counter_that_one_user_breaks_is_still_left_out(name):
+    frame = workers(3000).assign(**{name: range(3000)})
+    frame.loc[7, name] = 5
+    assert name not in fedbound.train(frame, **BRIEF).feature_names
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize("model", ["mlp", nn.Linear(4, 2)])
+def test_one_user_cannot_make_the_label_continuous(model):
+    frame = workers(1000).assign(age=0.5, label=[0, 1] * 500)
+    spoilt = frame.iloc[[0] * 5000].assign(user=1000, label=np.arange(5000) + 0.37)
+    assert fedbound.train(pd.concat([frame, spoilt]), model, **BRIEF).class_names == ["0", "1"]
+
+
+@pytest.mark.parametrize("labels", [np.arange(1000) / 7, 13 * np.arange(1000)])
+def test_many_users_can(labels):
+    assert fedbound.train(workers(1000).assign(label=labels), "mlp", **BRIEF).class_names == []
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_one_users_comma_does_not_make_thousands_of_the_others_points(tmp_path, separator, seed):
+    frame = workers(900).assign(age=40, a=[f"{1 + k % 9}.000" for k in range(900)], b="3")
+    frame.loc[5, "b"] = "0,5"
+    frame.to_csv(tmp_path / "t.csv", sep=separator, index=False)
+    cell = "" if separator == ";" else ".*line 7, column 'b': '0,5'"
+    with pytest.raises(fedbound.InputError, match=f"column 'a': '1.000' is ambiguous{cell}"):
+        fedbound.train(tmp_path / "t.csv", **BRIEF, **seed)
+
+
+def test_nor_is_it_refused_where_the_others_settle_the_mark(tmp_path):
+    frame = workers(900).assign(a=[f"{1 + k % 9}.000" for k in range(900)], b="3")
+    frame.loc[5, "b"] = "0,5"
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    statistics = published(tmp_path, tmp_path / "t.csv", **BRIEF)[1]["preprocessing"]["statistics"]
+    assert statistics["features"]["mean"][1] == pytest.approx(5, abs=1)
+
+
+def test_the_number_of_users_is_published_with_noise_and_paid_for(tmp_path):
+    keys, seen = (
+        BRIEF | {"classes": ["flu", "well"], "scale": "none", "ignore_columns": ["job"]},
+        {},
+    )
+    for k in range(12):
+        users = 300 - k % 2
+        _, _, stated, _ = published(tmp_path / str(k), workers(users), **keys)
+        seen.setdefault(users, []).append(stated["clients"])
+        rounds = dp.PoissonSampledDpEvent(
+            100 / stated["clients"], dp.GaussianDpEvent(stated["noise_multiplier"])
+        )
+        accountant = dp.pld.PLDAccountant(value_discretization_interval=1e-3).compose(rounds)
+        rest = accountant.compose(dp.GaussianDpEvent(stated["statistics_noise"])).get_epsilon(9e-6)
+        assert stated["epsilon"] == pytest.approx(rest + stated["count_epsilon"], abs=0.005)
+        assert (stated["count_epsilon"], stated["epsilon"] <= 4) == (0.1, True)
+    assert min(seen[300]) < max(seen[299])
+    assert len({*seen[300], *seen[299]}) > 6
+
+
+def test_a_declared_number_may_be_round_and_then_nothing_more_is_spent(tmp_path):
+    keys = {"classes": ["flu", "well"], "categories": {"job": JOBS}, "scale": "none"}
+    keys |= {"feature_columns": ["age", "job"], "clients": 300}
+    frame = workers(290).assign(age=0.5)
+    _, _, stated, _ = published(tmp_path, frame, **RUN | keys)
+    plain = fedbound.privacy(clients=300, cohort_size=100, rounds=20, target_epsilon=4)
+    assert (stated["clients"], stated["count_epsilon"]) == (300, 0)
+    assert (stated["epsilon"], stated["noise_multiplier"]) == (
+        plain.epsilon,
+        plain.noise_multiplier,
+    )
+    with pytest.raises(fedbound.InputError, match="over a tenth away"):
+        fedbound.train(frame[:200], **RUN | keys)
+
+
+def test_a_run_at_an_inexact_rate_refutes_no_claim_about_its_cohorts(tmp_path):
+    keys = {
+        "classes": [0, 1],
+        "clients": 110,
+        "cohort_size": 100,
+        "rounds": 300,
+        "measure_every": 1,
+    }
+    rows = np.ones((100, 1)), np.arange(100) % 2, np.arange(100)
+    fedbound.train(rows, out=tmp_path, **RUN | keys)
+    verdicts = fedbound.check(tmp_path)
+    assert "as if from 110 users" in verdicts["protocol-cohort"].reason
+    assert "refuted" not in {r.verdict for r in verdicts.claims if r.expected != "refuted"}
+
+
+def test_data_that_names_no_users_is_not_released_until_each_row_is_declared_one(tmp_path):
+    frame = workers(1200).drop(columns="user")
+    fedbound.train(frame, clients=1000, test_fraction=0, out=tmp_path / "dealt", **BRIEF)
+    result = command("release", tmp_path / "dealt", "--out", tmp_path / "out")
+    assert_refused(result, "does not name its users", 'frame["user"] = range(len(frame))')
+    frame["user"] = range(len(frame))
+    trained, _, stated, _ = published(tmp_path, frame, hold_out="users", **RUN)
+    assert trained.test_accuracy > 0.8
+    assert stated["clients"] == pytest.approx(960, rel=0.05)
+
+
+def test_delta_suits_the_number_of_users():
+    asked = {"cohort_size": 100, "rounds": 1, "noise_multiplier": 1}
+    for users, delta in (10**4, 1e-5), (10**4 + 1, 1e-6), (10**6, 1e-7), (10**9, 1e-10):
+        assert fedbound.privacy(clients=users, **asked).delta == delta
+    assert fedbound.privacy(clients=10**6, delta=1e-5, **asked).delta == 1e-5
+    shown = command(
+        "privacy", "--clients", 10**6, "--cohort-size", 9, "--rounds", 1, "--noise-multiplier", 1
+    )
+    assert "δ = 1e-07" in shown.stdout
+    rows = np.ones((200_000, 1)), np.arange(200_000) % 2, np.arange(200_000)
+    assert fedbound.train(rows, **BRIEF).privacy.delta == 1e-7
+
+
+@pytest.mark.parametrize(("users", "model"), [(12, "logistic"), (60, "logistic"), (60, "mlp")])
+def test_too_few_users_are_refused_with_lines_that_work(tmp_path, users, model):
+    frame = workers(users).assign(email=[f"p{k}@example.org" for k in range(users)])
+    frame = frame.assign(label=frame["age"] / 7) if model == "mlp" else frame
+    keys = BRIEF | {"cohort_size": 10}
+    with pytest.raises(fedbound.InputError, match=f"{users} users are too few") as caught:
+        fedbound.train(frame, model, out=tmp_path / "run", **keys)
+    assert not (tmp_path / "run").exists()
+    assert "example.org" not in str(caught.value)
+    lines = re.sub(r"(; and )?under \[\w+\]: |; ", "\n", str(caught.value).split(" are, ")[1])
+    assert (
+        b"example.org" not in published(tmp_path, frame, model, **keys, **tomllib.loads(lines))[3]
+    )
+
+
+def test_a_modules_outputs_are_its_classes_however_few_the_users(tmp_path):
+    x, y = torch.randn(40, 3), torch.arange(40) % 3 * 2
+    keys = BRIEF | {"cohort_size": 4}
+    _, model, _, _ = published(tmp_path, (x, y, torch.arange(40) % 8), nn.Linear(3, 6), **keys)
+    assert model["classes"] == list("012345")
+
+
+def test_the_loans_are_scaled_without_being_asked():
+    table = {"client_column": "customer", "label_column": "repaid", "missing": "impute"}
+    keys = RUN | {"rounds": 60, "cohort_size": 200}
+    for more in {}, {"seed": 0}, {"target_epsilon": None, "noise_multiplier": 0}:
+        trained = fedbound.train(ROOT / "examples" / "loans.csv", **table, **keys | more)
+        assert trained.scores["test_loss"] == pytest.approx(0.28, abs=0.04)
+    with pytest.warns(UserWarning, match="data.scale"):
+        unscaled = fedbound.train(ROOT / "examples" / "loans.csv", **table, **keys, scale="none")
+    assert unscaled.scores["test_loss"] > 10
+
+
+def test_a_small_simulation_is_scaled_exactly_and_a_small_private_run_only_if_it_must_be():
+    keys = RUN | {"cohort_size": 20, "classes": ["flu", "well"], "categories": {"job": JOBS}}
+    simulated = fedbound.train(workers(40), seed=0, **keys)
+    assert "Standardised 1 numeric features, by exact statistics." in simulated.notes
+    with pytest.raises(fedbound.InputError, match=r"sizes of the columns.*bounds = \{ age = "):
+        fedbound.train(workers(40), **keys)
+    near_one = workers(40).assign(age=lambda frame: frame["age"] / 40)
+    assert not any("Standardised" in note for note in fedbound.train(near_one, **keys).notes)
+
+
+def incomes(users):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=users)
+    label = 2 * z + rng.logistic(size=users) > 0
+    return pd.DataFrame({"user": range(users), "income": 5e4 + 1e4 * z, "label": label})
+
+
+def test_true_bounds_that_are_far_too_wide_do_no_harm_or_are_refused():
+    frame, wide = incomes(5000).assign(other=np.arange(5000) % 7), {"income": [0, 1e7]}
+    free, bounded = (fedbound.train(frame, **RUN, bounds=own) for own in (None, wide))
+    assert auc(bounded, frame) > max(0.85, auc(free, frame) - 0.005)
+    chances = [run.predictor.predict_proba(frame) for run in (free, bounded)]
+    assert np.abs(chances[0] - chances[1]).mean() < 0.05
+    with pytest.raises(fedbound.InputError, match=r"spread of 'income'.*close public ranges"):
+        fedbound.train(incomes(60), **RUN | {"cohort_size": 20}, bounds=wide, classes=[False, True])
+
+
+def test_a_resumed_run_reads_its_survey_and_asks_nothing_again(tmp_path, monkeypatch):
+    workers(900).to_csv(tmp_path / "t.csv", index=False)
+    protocol = {"cohort_size": 100, "local_lr": 1, "clip_norm": 1, "noise_multiplier": 0.8}
+    tables = {"data": {"source": str(tmp_path / "t.csv")}, "protocol": protocol | {"rounds": 9}}
+    first = summary(fedbound.run(tables, tmp_path / "run"))
+    monkeypatch.setattr("fedbound.sim.problems.build.take_survey", None)
+    monkeypatch.setattr("fedbound.sim.problems.scaling.estimate", None)
+    tables["protocol"]["rounds"] = 12
+    later = summary(fedbound.run(tables, tmp_path / "run", resume=True))
+    assert (later["survey"], later["rounds_done"]) == (first["survey"], 12)
+    assert later["epsilon"] > first["epsilon"]
+    tables["data"]["ignore_columns"] = ["job"]
+    with pytest.raises(fedbound.InputError, match=r"data\.ignore_columns is \['job'\] but was not"):
+        fedbound.run(tables, tmp_path / "run", resume=True)
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+@pytest.mark.parametrize("unknown", [-1, np.nan])
+@pytest.mark.parametrize("model", ["logistic", nn.Linear(1, 2)])
+def test_an_unlabelled_test_split_adds_no_class_and_gets_no_score(seed, unknown, model):
+    rows = {"x": np.ones((400, 1)), "y": np.arange(400) % 2, "client": np.arange(400)}
+    rows |= {"x_test": np.ones((9, 1)), "y_test": np.full(9, unknown)}
+    trained = fedbound.train(rows, model, **BRIEF, **seed)
+    assert (trained.class_names, trained.test_accuracy, trained.scores) == (["0", "1"], None, {})
