@@ -278,3 +278,33 @@ def test_an_unlabelled_test_split_adds_no_class_and_gets_no_score(seed, unknown,
     rows |= {"x_test": np.ones((9, 1)), "y_test": np.full(9, unknown)}
     trained = fedbound.train(rows, model, **BRIEF, **seed)
     assert (trained.class_names, trained.test_accuracy, trained.scores) == (["0", "1"], None, {})
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+def test_raw_arrays_are_scaled_too_and_prepared_ones_are_left_alone(seed):
+    frame = incomes(2000)
+    x, y, users = frame[["income"]].to_numpy(), frame["label"].to_numpy(), np.arange(2000)
+    raw = fedbound.train((x, y, users), **RUN, **seed)
+    assert (raw.predictor.predict(x) == y).mean() > 0.75
+    prices = fedbound.train(
+        (x / 1e4 - 5, x[:, 0], users), "linear", **RUN | {"local_lr": 0.3}, **seed
+    )
+    assert np.abs(prices.predictor.predict(x / 1e4 - 5) - x[:, 0]).mean() < 1500
+    prepared = x / 1e4
+    prepared[:5] = 1e6
+    with pytest.warns(UserWarning, match="data.scale"):
+        notes = fedbound.train((prepared, y, users), **BRIEF, **seed).notes
+    assert not any("Standardised" in note for note in notes)
+    prepared[:501] = 1e6
+    if not seed:
+        with pytest.raises(fedbound.InputError, match="unclear whether to scale"):
+            fedbound.train((prepared, y, users), **BRIEF)
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+def test_labels_that_differ_only_in_case_are_joined_or_kept_apart_as_declared(seed):
+    frame = workers(900).assign(label=["Yes", "yes", "no"] * 300)
+    with pytest.raises(fedbound.InputError, match="'Yes', 'yes' differ only in letter case"):
+        fedbound.train(frame, **BRIEF, **seed)
+    for classes in ["no", "yes"], ["no", "yes", "Yes"]:
+        assert fedbound.train(frame, classes=classes, **BRIEF, **seed).class_names == classes

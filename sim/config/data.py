@@ -107,7 +107,7 @@ class Data(Section):
     scale: Annotated[Literal["auto", "private", "none"], AnyCase] = Field(
         default="auto",
         description="`private` standardises [the features](tables.md), and `auto` does so for a "
-        "table and a built-in model",
+        "built-in model on raw numbers",
     )
     missing: Annotated[Literal["refuse", "impute"], AnyCase] = Field(
         default="refuse", description="`impute` fills a feature's gaps with its private mean"

@@ -22,9 +22,9 @@ _COUNT_ERROR = 0.1  # the noise on the count need not be smaller than this share
 SELECTION_SHARE = 0.1  # of δ
 
 
-def may_scale(spec: Data, model: Model, is_table: bool) -> bool:
+def may_scale(spec: Data, model: Model, is_raw: bool) -> bool:
     """Whether the config asks for scaling, or leaves it to a default that scales."""
-    usual = (is_table and not model.is_own) or spec.bounds is not None
+    usual = (is_raw and not model.is_own) or spec.bounds is not None
     return spec.scale == "private" or (spec.scale == "auto" and usual)
 
 

@@ -17,6 +17,7 @@ from fedbound.sim.data.images import channels_first
 from fedbound.sim.data.labels import IGNORED, Flat, flat_labels, read_labels, stated_task
 from fedbound.sim.data.names import as_declared
 from fedbound.sim.data.preprocessing import Feature
+from fedbound.sim.data.sizes import is_raw
 from fedbound.sim.data.source import (
     Coded,
     Integers,
@@ -65,6 +66,7 @@ class Federation:
     survey: Survey | None = None  # of a private run
     unlabelled_users: int = 0  # who were left out, since none of their labels is a class
     separator: str = ""  # of a text table
+    is_raw: bool = False  # whether a built-in model needs its columns scaled
     declares_classes: bool = False
     byte_images: bool = False  # whether the source's rows are 8-bit images
     are_pixels: bool = False  # whether the features are a file's 8-bit images
@@ -240,6 +242,7 @@ def _federation(
         voters = np.unique(source.clients.codes[: source.train_rows], return_inverse=True)[1]
     may_be_classes = stated_task(source.labels, spec, model) != "regression"
     flat = flat_labels(source.labels, may_be_classes, voters, notes)
+    source = replace(source, is_raw=is_raw(source, spec, model, voters))
     if surveyor is not None and voters is not None:
         survey = surveyor(source, flat, voters, notes)
     rows, columns = _features(source, spec, survey, notes)
@@ -278,6 +281,7 @@ def _federation(
         label_names=spelt,
         survey=survey,
         separator=source.labels.separator,
+        is_raw=source.is_raw,
         declares_classes=bool(spec.classes),
         byte_images=byte_images,
         are_pixels=byte_images and not in_memory(spec.source),

@@ -127,6 +127,8 @@ def read_labels(
         found = classes(training.values, given.where, notes, given.cure)
     names = _classes(found, training, several, spec, notes)
     names = names if survey is None else survey.classes
+    if not (spec.classes or given.as_spelt):
+        _require_one_spelling(names, spec.source)
     limits.at_most(limits.CLASSES * (100 if several else 1), len(names), "classes", spec.source)
     if len(names) < 2:
         raise InputError(
@@ -154,6 +156,17 @@ def plain_names(given: LabelCells, per_row: int) -> Coded:
         return coded(given.values, given.where)
     names, codes = categories(given.values, given.where, given.cure, [])
     return ordered([*map(plain_whole, names)], codes)
+
+
+def _require_one_spelling(names: list[str], origin: str) -> None:
+    """Refuse classes such as Yes and yes. Single letters may differ in case, as EMNIST's do."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if len(name) > 1 and (twin := seen.setdefault(name.casefold(), name)) != name:
+            raise InputError(
+                f"{origin}: the labels {listed([twin, name])} differ only in letter case. List the "
+                "classes in data.classes: one of the two to join them, or both to keep them apart."
+            )
 
 
 def _are_text(given: LabelCells, found: Coded, public: list[str] | None) -> bool:

@@ -64,6 +64,7 @@ class Source:
     test_rows: int = 0
     first_gap: str = ""  # the place of a NaN among arrays' features
     has_test_split: bool = False  # even an empty one
+    is_raw: bool = False  # whether a built-in model needs its columns scaled
 
     @property
     def train_rows(self) -> int:

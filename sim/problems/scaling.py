@@ -17,12 +17,12 @@ from fedbound.sim.data.bounds import are_near_one, declared_bounds, percentiles,
 from fedbound.sim.data.curator import Array, Curator
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.data.preprocessing import Scaling, Statistics, numeric_places
+from fedbound.sim.data.sizes import USUAL_SIZES
 from fedbound.sim.data.source import Flags, Integers, listed, quoted
 from fedbound.sim.data.statistics import Estimate, estimate
 from fedbound.sim.data.survey.poll import as_lines
 from fedbound.sim.errors import InputError
 
-_USUAL_SIZES = 0.01, 100.0  # of a column's largest value
 _CRUSHED = 0.2  # a column is lost if scaling leaves it less than this share of its due range
 _MOST_CHECKED = 5_000  # users, on whom that is checked
 
@@ -76,8 +76,7 @@ def may_scale(config: Config, data: Federation) -> bool:
     assert config.data is not None
     if data.survey is not None:
         return data.survey.scales
-    is_table = bool(data.columns) and data.features.ndim == 2
-    return budget.may_scale(config.data, config.model or Model(), is_table)
+    return budget.may_scale(config.data, config.model or Model(), data.is_raw)
 
 
 def statistics_for(config: Config, data: Federation, users: int) -> Statistics | None:
@@ -206,8 +205,8 @@ def warning_on_scales(data: Federation, model: Model) -> Iterator[str]:
     if not sizes:
         return
     least, most = (pick(sizes, key=sizes.__getitem__) for pick in (min, max))
-    faint = sizes[least if data.columns else most] < _USUAL_SIZES[0]  # flat images have dim edges
-    if faint or sizes[most] > _USUAL_SIZES[1]:
+    faint = sizes[least if data.columns else most] < USUAL_SIZES[0]  # flat images have dim edges
+    if faint or sizes[most] > USUAL_SIZES[1]:
         yield (
             f"Warning: the columns' sizes run from {sizes[least]:.3g} ({quoted(least)}) to "
             f"{sizes[most]:.3g} ({quoted(most)}), and training is poor unless all are near 1. "

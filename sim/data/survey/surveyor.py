@@ -65,7 +65,7 @@ def take_survey(
     given, label = labels.cells, None
     if columns and labels.per_row == 1 and stated_task(given, spec, model) != "classification":
         label = Column(given.name, given.values, given.where, converted=given.converted).trimmed()
-    steps = _steps(config, columns, label, labels, owners)
+    steps = _steps(config, source, label, labels, owners)
     sigma = _noise(config, steps, users, clients, source)
     if sigma and not _asks_for_statistics(spec) and users < budget.SCARCE * sigma:
         steps.pop("statistics", None)  # even one column could not be scaled
@@ -83,7 +83,7 @@ def take_survey(
         classes = select_classes(poll, labels, model.is_own)
     left = 1 - (curator.spent if curator else 0)
     scales = False
-    if budget.may_scale(spec, model, _is_flat_table(columns)):
+    if budget.may_scale(spec, model, source.is_raw):
         scaled_label = labels if regression and model.loss is None else None
         sigma_left = sigma / math.sqrt(left) if sigma and "statistics" in steps else math.inf
         scales = decide_on_scaling(poll, source, features, scaled_label, spec, sigma_left, clients)
@@ -118,10 +118,11 @@ def _is_flat_table(columns: list[Column]) -> bool:
 
 
 def _steps(
-    config: Config, columns: list[Column], label: Column | None, labels: Flat, owners: Integers
+    config: Config, source: Source, label: Column | None, labels: Flat, owners: Integers
 ) -> dict[str, float]:
     """The steps that the config may need, with their weights."""
     assert config.data is not None
+    columns = source.features if isinstance(source.features, list) else []
     spec, model, flat = config.data, config.model or Model(), _is_flat_table(columns)
     task, untyped = (
         stated_task(labels.cells, spec, model),
@@ -139,7 +140,7 @@ def _steps(
         "categories": flat and any((types or c.is_category) and not c.declared for c in columns),
         "task": task is None,
         "classes": task != "regression" and not spec.classes,
-        "statistics": budget.may_scale(spec, model, flat) or spec.missing == "impute",
+        "statistics": budget.may_scale(spec, model, source.is_raw) or spec.missing == "impute",
     }
     return {step: weight for step, weight in _WEIGHTS.items() if wanted[step]}
 
