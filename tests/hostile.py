@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from decimal import Decimal
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -37,9 +38,14 @@ IN_A_TABLE = {
     "no job": ("job", None),
     "a rare label": ("label", f"scurvy-{MARK}"),
     "a rare number for a label": ("label", 987654),
+    "a truth value for a label": ("label", True),
+    "bytes for a label": ("label", b"yes"),
+    "a longer decimal": ("grade", Decimal("1.500")),
+    "a number among decimals": ("grade", 1.0),
     "a label as text": ("label", "1"),
     "fractional labels": ("label", many(lambda k: k + 0.37)),
     "labels that never repeat": ("label", many(lambda k: 1000 + k)),
+    "one more half": ("half", 0.5),
     "a decimal comma": ("count", "0,5"),
     "a decimal point": ("count", "0.5"),
     "a fraction among whole numbers": ("count", 0.5),
@@ -66,6 +72,8 @@ IN_ARRAYS = [
     "wider",
     "huge",
     "not one-hot",
+    "single precision",
+    "a scalar label",
 ]
 IN_IMAGES = ["nothing", "colour", "larger", "rare label"]
 
@@ -87,13 +95,16 @@ def pair(number):
     attacks = IN_A_TABLE if reader in TABLES else IN_IMAGES if reader == "images" else IN_ARRAYS
     model = pick(["logistic", "mlp", "linear", "module"] if reader != "images" else ["logistic"])
     labels = pick(
-        ["whole", "words"] + ["real"] * (model != "logistic") + ["one-hot"] * (reader == "arrays")
+        ["whole", "words"]
+        + ["real"] * (model != "logistic")
+        + ["one-hot"] * (reader in ("arrays", "leaf"))
     )
     settings = {
         "sampling": pick(["poisson", "poisson", "fixed"]),
         "hold_out": pick(["rows", "rows", "users"]),
         "missing": pick(["refuse", "impute"]) if reader != "images" else "refuse",
         "scale": pick(["auto", "auto", "none"]),
+        "statistics_noise": pick([0.2, 0.2, 0.6]),
         "error_compensation": pick([0, 0, 0.5]),  # its server rule reads N
     }
     labels = "real" if model == "linear" else labels
@@ -123,6 +134,8 @@ def _table(case, rng, ids, hostile):
         "email": [f"a{k}@example.org" for k in others],
         "price": (rng.integers(1000, 9000, count) / 1000 + 0.0005 * (case.number % 2)).round(4),
         "count": rng.integers(0, 9, count),
+        "grade": [*map(Decimal, rng.integers(0, 2, count).tolist())],
+        "half": 0.5 * (others % 10 == 0),  # as common as what a vote may not lose
         "member": rng.random(count) < 0.5,
         "empty": [None] * count,
         "job": rng.choice(JOBS, count),
@@ -164,11 +177,13 @@ def _arrays(case, rng, ids, hostile):
         changed = {"rare label": 987654, "word label": MARK, "fractional labels": k + 0.37}
         if case.labels != "one-hot":
             y[row] = changed.get(case.attack, y[row])
-        elif case.attack == "not one-hot":
-            y[row] = [1.0, 1.0]
+        elif case.attack in ("not one-hot", "a scalar label"):
+            y[row] = 1 if case.attack == "a scalar label" and case.reader == "leaf" else [1.0, 1.0]
         match case.attack:
             case "wider" if case.reader == "leaf":
                 x[row] = np.append(x[row], 1)
+            case "single precision" if case.reader == "lists":
+                x[row] = x[row].astype(np.float32)
             case "huge":
                 x[row] = x[row] * 1e20
             case "colour":
@@ -192,7 +207,7 @@ def _saved_arrays(cells, reader, folder):
         return write_leaf(folder / "a.json", users)
     kinds = set(map(type, y))
     return {
-        "x": np.array(x),
+        "x": np.array(x) if reader == "arrays" else x,
         "y": np.array(y) if reader == "arrays" and len(kinds) == 1 else y,
         "client": ids,
     }
@@ -224,7 +239,7 @@ class Outcome(NamedTuple):
 def released(case, data, folder, earlier):
     """A run's release, given the noisy releases of the `earlier` one. Every user takes part."""
     keys = {"rounds": 2, "cohort_size": 30, "local_lr": 1, "clip_norm": CLIP_NORM}
-    keys |= {"noise_multiplier": 0.4, "statistics_noise": 0.2, "noise_at": "server"}
+    keys |= {"noise_multiplier": 0.4, "noise_at": "server"}
     keys |= {"measure_every": 0, "dtype": "float64", **case.settings}
     model = case.model
     if model == "module":

@@ -239,6 +239,11 @@ def _federation(
         source = replace(source, clients=with_one_id_each(source.clients, spec.source, notes))
     voters = survey = None
     if surveyor is not None and source.clients is not None:
+        if source.uneven:
+            raise InputError(
+                f"{source.uneven}. Store them all alike, since one user may not decide the form "
+                "of a private model."
+            )
         voters = np.unique(source.clients.codes[: source.train_rows], return_inverse=True)[1]
     may_be_classes = stated_task(source.labels, spec, model) != "regression"
     flat = flat_labels(source.labels, may_be_classes, voters, notes)

@@ -1,8 +1,12 @@
 """Client ids, classes and categories. They are text, ordered alike whatever the format."""
 
+import math
 import re
 import unicodedata
+from contextlib import suppress
+from datetime import date
 from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -52,14 +56,37 @@ def as_cells(values: Any) -> tuple[pa.ChunkedArray, Flags | None]:
     A number that becomes text is spelt as it is named in a column of numbers, so that one word
     among them renames nothing.
     """
-    try:
-        column = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        whole = (int(v) if isinstance(v, float) and v.is_integer() else v for v in values)
-        texts = [None if value is None else str(value) for value in whole]
-        converted = np.array([not isinstance(value, str | None) for value in values], bool)
-        return pa.chunked_array([pa.array(texts, pa.string())]), converted
-    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column]), None
+    kinds = set()
+    if (
+        str(getattr(values, "dtype", "object")) == "object"
+    ):  # Arrow would give all the first one's type
+        kinds = {_kind(own) for own in set(map(type, values))} - {None}
+        if len(kinds) > 1:  # a NaN is a gap, and no number
+            filled = (v for v in values if not (isinstance(v, float) and math.isnan(v)))
+            kinds = {_kind(own) for own in set(map(type, filled))} - {None}
+    if len(kinds) < 2:
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            column = pa.array(values, from_pandas=True)
+            return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array(
+                [column]
+            ), None
+    texts = [_spelt(value) for value in values]
+    converted = [
+        not (text is None or isinstance(v, str)) for v, text in zip(values, texts, strict=True)
+    ]
+    return pa.chunked_array([pa.array(texts, pa.string())]), np.array(converted, bool)
+
+
+def _kind(own: type) -> object:
+    """Types of one kind share an Arrow column without any value being changed."""
+    kinds = bool | np.bool_, Real, str, list | tuple | np.ndarray, date
+    return None if own is type(None) else next((k for k in kinds if issubclass(own, k)), own)
+
+
+def _spelt(value: object) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if isinstance(value, str | None) else _name(value)
 
 
 def coded(column: pa.ChunkedArray, where: Where, gap_cure: str = "") -> Coded:
@@ -193,6 +220,8 @@ def _name(value: object) -> str:
     """Empty for a missing value."""
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else repr(value) if np.isfinite(value) else ""
+    if isinstance(value, Decimal):  # in a column, all have as many places as the longest
+        return f"{value:f}".rstrip("0").rstrip(".") if "." in f"{value:f}" else f"{value:f}"
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
     return "" if value is None else tidy(str(value))

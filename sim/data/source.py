@@ -64,6 +64,8 @@ class Source:
     test_rows: int = 0
     first_gap: str = ""  # the place of a NaN among arrays' features
     has_test_split: bool = False  # even an empty one
+    # How its parts differ, if they are brought to a form that one user's part could decide.
+    uneven: str = ""
     is_raw: bool = False  # whether a built-in model needs its columns scaled
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,12 +57,16 @@ def fit(
         )
         for form in _forms(data, module, as_images):
             try:
-                returned = _tried(module, _rows(data, form)(_sample(data)), form)
+                returned = _tried(module, sample := _rows(data, form)(_sample(data)), form)
                 output, named, task = _reading(returned, data, own_loss)
             except InputError as error:
                 failures.append(error)
                 continue
             notes = [f"Trained the model's output {output!r}."] * (len(tensors_in(returned)) > 1)
+            if isinstance(task, Classification) and task.axis is not None:
+                chances = task.chances or _sums_to_one(module, sample, form, output, task.axis)
+                task = replace(task, chances=chances)
+                notes += ["Took the model's outputs for probabilities."] * chances
             rows = _rows(data, form, notes)
             rows(data.features[:1])
             manner = Manner(output, _resting(module), form.casts_indices)
@@ -207,8 +212,6 @@ def _task(outputs: Tensor, data: Federation, own_loss: bool) -> tuple[Federation
             if named := _numbered(data, outputs.shape[axis]):
                 notes = [f"Took axis {axis} of the model's output for the classes."]
                 notes *= len(axes) > 1 and each > 1
-                chances = chances or _sum_to_one(outputs, axis)
-                notes += ["Took the model's outputs for probabilities."] * chances
                 task = Classification(outputs.shape[axis], axis, chances)
                 return named.with_notes(*notes), task
     raise InputError(
@@ -239,14 +242,25 @@ def _numbered(data: Federation, outputs: int) -> Federation | None:
     return data.with_classes([str(k) for k in range(outputs)])
 
 
-def _sum_to_one(outputs: Tensor, axis: int) -> bool:
-    """Whether each row's outputs are probabilities, however the module has computed them."""
-    values, slack = outputs.detach().double(), 16 * max(torch.finfo(outputs.dtype).eps, 1e-6)
-    return bool(
-        outputs.shape[axis] > 1
-        and (values >= 0).all()
-        and ((values.sum(axis) - 1).abs() < slack).all()
-    )
+def _sums_to_one(module: nn.Module, like: Tensor, form: _Form, output: Any, axis: int) -> bool:
+    """Whether a module's outputs are probabilities, however it computes them.
+
+    It is tried on rows of ones, which are nobody's, and with its weights disturbed, so that it
+    does not pass by the luck of its start.
+    """
+    trial = copied(module)
+    with seeded(0, _CPU), torch.no_grad():
+        for weights in trial.parameters():
+            if weights.is_floating_point() and not (
+                nn.parameter.is_lazy(weights) or weights.is_sparse
+            ):
+                weights.add_(torch.randn(weights.shape).to(weights), alpha=0.01)
+    try:
+        values = tensors_in(_tried(trial, torch.ones_like(like), form))[output].detach()
+    except InputError:
+        return False
+    slack = 16 * max(torch.finfo(values.dtype).eps, 1e-6)
+    return bool((values >= 0).all() and ((values.double().sum(axis) - 1).abs() < slack).all())
 
 
 def _are_chances(outputs: Tensor) -> bool:

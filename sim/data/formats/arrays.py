@@ -62,13 +62,16 @@ def read_arrays(given: Mapping[str, Any], origin: object, notes: list[str]) -> S
         return [Block(arrays[x], arrays[y], places[x], places[y])] if x in arrays else []
 
     source = from_blocks(blocks("x", "y"), blocks("x_test", "y_test"), origin, notes)
-    source = replace(source, has_test_split="x_test" in arrays)
+    rows = given[keys["x"]]
+    types = {str(np.asarray(row).dtype) for row in rows} if isinstance(rows, list | tuple) else ()
+    uneven = f"{places['x']}: its rows hold {listed(sorted(types))}" * (len(types) > 1)
+    source = replace(source, has_test_split="x_test" in arrays, uneven=uneven)
     if "client" not in arrays:
         return source
-    ids, rows = arrays["client"], len(arrays["y"])
-    if ids.shape not in ((rows,), (rows, 1)):
+    ids, count = arrays["client"], len(arrays["y"])
+    if ids.shape not in ((count,), (count, 1)):
         raise InputError(
-            f"{places['client']} has shape {ids.shape}. Give one id for each of the {rows:,} rows."
+            f"{places['client']} has shape {ids.shape}. Give one id for each of the {count:,} rows."
         )
     column = as_column(joined([ids.reshape(-1)]))
     return replace(source, clients=client_ids(column, lambda k: f"{places['client']}[{k}]", notes))

@@ -35,6 +35,11 @@ def from_blocks(train: list[Block], test: list[Block], origin: object, notes: li
     sizes, test_rows = [len(block.y) for block in blocks], sum(len(block.y) for block in test)
     if sum(sizes) == test_rows:
         raise InputError(f"{origin}: there are no training rows. Export the data again.")
+    forms = {(block.x.dtype, block.y.shape[1:]): block for block in blocks if block.client}
+    places = [
+        f"{block.x_place} holds {x}, with labels of shape {y}" for (x, y), block in forms.items()
+    ]
+    uneven = "; but ".join(places[:2]) * (len(places) > 1)
     if len({block.y.shape[1:] for block in blocks}) > 1:
         blocks = [block._replace(y=without_one_hot(block.y, notes)) for block in blocks]
     head = blocks[0]
@@ -62,7 +67,7 @@ def from_blocks(train: list[Block], test: list[Block], origin: object, notes: li
     if head.client is not None:
         ids = client_ids(as_column([b.client for b in blocks]), lambda k: blocks[k].x_place, notes)
         clients = Coded(ids.names, np.repeat(ids.codes, sizes))
-    return Source(x, labels, clients, test_rows, first_gap=next(iter(gaps), ""))
+    return Source(x, labels, clients, test_rows, first_gap=next(iter(gaps), ""), uneven=uneven)
 
 
 def first_gap(x: NDArray[Any], place: str) -> str:

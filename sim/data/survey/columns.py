@@ -82,9 +82,9 @@ def image_feature(poll: Poll, column: Column) -> Feature:
     """Images are taken as grey unless clearly some users have one in colour."""
     coloured = in_colour(column.cells[: len(poll.owners)], column.where)
     tally = np.array([float(len(np.unique(poll.owners[coloured])))])
-    colour, hidden = poll.vote("colour", tally, 1, lambda tally, margin: tally[0] > margin)
+    subject = "whether the images are in colour"
+    colour = poll.vote("colour", tally, 1, lambda own, margin: own[0] > margin, lambda _: subject)
     poll.suggested["image_channels"] = channels = 3 if colour else 1
-    poll.unclear += ["whether the images are in colour"] * bool(hidden)
     return Feature(name=column.name, kind="image", width=channels)
 
 
@@ -120,25 +120,31 @@ class ColumnSurvey:
                 [words, empty, clear[:, Cell.POINT] & ~commas, clear[:, Cell.COMMA] & commas], 1
             )
 
-        answers, hidden = poll.vote("types", tallies, math.sqrt(len(asked)), rule)
+        def subjects(exact: Flags) -> list[list[str]]:
+            """The label's type is no question, and an empty column may stay if gaps are filled."""
+            marks = [
+                "the decimal mark" * (m == unusual and not spec.decimal) for m in numerals.MARKS
+            ]
+            types = [f"the type of {quoted(c.name)}" * (c is not label) for c in asked]
+            harmless = exact[:, 1] & (spec.missing == "impute")
+            return [
+                [own, own * (not stays), *marks] for own, stays in zip(types, harmless, strict=True)
+            ]
+
+        answers = poll.vote("types", tallies, math.sqrt(len(asked)), rule, subjects)
         marks = ["." if point else "," if comma else None for _, _, point, comma in answers]
         common = min(found) if len(found := set(filter(None, marks))) == 1 else None
-        if not spec.decimal and hidden[:, 2 + numerals.MARKS.index(unusual)].any():
-            poll.unclear.append("the decimal mark")
+        if "the decimal mark" in poll.unclear:
             poll.suggested["decimal"] = unusual
-        for k, column in enumerate(asked[: len(asked) - bool(label)]):
-            (words, empty, *_), name = answers[k], column.name
-            self._marks[name] = marks[k] or common
-            self._fractional |= {name} if marks[k] else set()
+        for column, (words, empty, *_), mark in zip(asked, answers, marks, strict=True):
+            if column is label:
+                continue
+            name = column.name
+            self._marks[name] = mark or common
+            self._fractional |= {name} if mark else set()
             self._words |= {name} if words else set()
-            if hidden[k, 0] or (hidden[k, 1] and not (empty and column.may_lack)):
-                poll.unclear.append(f"the type of {quoted(name)}")
-            if empty and not hidden[k, 1]:
-                self._leave_out(
-                    name, f"Left out column {quoted(name)}, which is empty or nearly so."
-                )
-            elif empty and not column.may_lack:
-                self._leave_out(name, "")
+            if empty:
+                self._leave_out(name, f"Left out column {quoted(name)}, which is nearly empty.")
         return marks[-1] or common if label else None
 
     def vote_on_counters(self) -> None:
@@ -167,10 +173,10 @@ class ColumnSurvey:
         def rule(tally: Array, margin: float) -> Flags:
             return np.where(by_name, tally <= margin, shows & (tally > safe / 2))
 
-        counters, hidden = poll.vote("counters", tallies, sensitivity, rule)
-        for column, counts, unclear in zip(asked, counters, hidden, strict=True):
+        subjects = [f"whether {quoted(column.name)} is an id" for column in asked]
+        counters = poll.vote("counters", tallies, sensitivity, rule, lambda _: subjects)
+        for column, counts in zip(asked, counters, strict=True):
             name = quoted(column.name)
-            poll.unclear += [f"whether {name} is an id"] * bool(unclear)
             if counts:
                 self._leave_out(column.name, COUNTER.format(name))
             elif is_counter(column, len(poll.owners)):
@@ -227,7 +233,7 @@ class ColumnSurvey:
 
     def _leave_out(self, name: str, note: str) -> None:
         del self._columns[name]
-        self._notes += [note] * bool(note)
+        self._notes.append(note)
 
 
 def _words_of(column: Column, rows: int) -> Coded:

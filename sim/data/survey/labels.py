@@ -30,16 +30,15 @@ def vote_on_task(poll: Poll, labels: Flat) -> bool:
         least = COMMON * poll.stated_users, max(_FEW_CLASSES, poll.stated_users / 2)
         return bool((tally > np.maximum(least, margin)).any())
 
-    regression, hidden = poll.vote(
-        "task", np.array([fractions, distinct], float), math.sqrt(2), rule
-    )
+    tallies = np.array([fractions, distinct], float)
+    regression = poll.vote("task", tallies, math.sqrt(2), rule, lambda _: "the task")
     # One label of each user can mislead where users are few and have many. All the rows then tell,
     # but for those of the user with the most, so that one user does not cause a refusal.
     others = np.flatnonzero((poll.owners != np.bincount(poll.owners).argmax()).repeat(each))
     plainly = regression
     if each == 1 and len(others):
         plainly = are_measurements(given.values.take(others))
-    poll.unclear += ["the task"] * bool(hidden or plainly != regression)
+    poll.unclear += ["the task"] * (plainly != regression)
     poll.suggested["task"] = "regression" if plainly else "classification"
     return bool(plainly)
 

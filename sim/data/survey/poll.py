@@ -115,20 +115,29 @@ class Poll:
         return deviations * self._curator.deviation(sensitivity, self.share(step))
 
     def vote(
-        self, step: str, tallies: Array, sensitivity: float, rule: Callable[[Array, float], Any]
-    ) -> tuple[Any, Any]:
-        """Return `rule(noisy tallies, margin)`, and where the noise is likely to hide the truth.
+        self,
+        step: str,
+        tallies: Array,
+        sensitivity: float,
+        rule: Callable[[Array, float], Any],
+        subjects: Callable[[Any], Any],
+    ) -> Any:
+        """Return `rule(noisy tallies, margin)`, as a list if it is an array.
 
-        The rule must give a default answer where no tally passes the margin. Where the truth is
-        likely hidden the exact answer is returned, and the caller must add to `unclear`.
+        The rule must give a default answer where no tally passes the margin. `subjects` is given
+        the exact answers, and says in words what each decides, or gives "" if it hardly matters.
+        Where the noise is likely to hide an answer that matters, its subject joins `unclear`. Only
+        then, when the run is sure to be refused, is the exact answer returned, for the suggestions.
         """
         margin, safe = (self.margin(step, tallies.size, sensitivity, s) for s in (False, True))
         exact = rule(tallies, min(safe, COMMON * self.users))
-        hidden = np.not_equal(exact, rule(tallies, safe))
+        named = np.broadcast_to(subjects(exact), np.shape(exact))
+        hidden = np.not_equal(exact, rule(tallies, safe)) & (named != "")
+        self.unclear += named[hidden].tolist()
         noisy = np.zeros_like(tallies)
         if self._curator is not None:
             noisy, _ = self._curator.release(tallies, sensitivity, self.share(step))
-        return np.where(hidden, exact, rule(noisy, margin)).tolist(), hidden
+        return np.where(hidden, exact, rule(noisy, margin)).tolist()
 
     def select(
         self, step: str, columns: list[Coded], owners: Integers

@@ -48,6 +48,9 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
     if not train_rows:
         raise InputError(f"{head.origin}: there are no rows of data. Export the table again.")
     limits.check_shape((sum(sizes), len(head.names)), head.origin)
+    forms = [([*filter(None, table.names)], table.separator) for table in train]
+    others = [table.origin for table, form in zip(train, forms, strict=True) if form != forms[0]]
+    uneven = f"{others[0]}: its header or separator is not that of {head.origin}" if others else ""
     columns = _joined([*train, *test])
     roles = assign(head.names, spec, head.origin, notes)
     for k, declared in roles.categories.items():
@@ -68,7 +71,8 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
     if roles.client is not None:
         clients = client_ids(columns[roles.client].cells, columns[roles.client].where, notes)
     columns = [columns[k]._replace(may_lack=spec.missing == "impute") for k in roles.features]
-    return Source(_candidates(columns, spec, notes), labels, clients, sum(sizes) - train_rows)
+    test_rows = sum(sizes) - train_rows
+    return Source(_candidates(columns, spec, notes), labels, clients, test_rows, uneven=uneven)
 
 
 def _candidates(columns: list[Column], spec: Data, notes: list[str]) -> list[Column]:

@@ -2,11 +2,14 @@
 
 import math
 import os
+from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pytest
-from hostile import TABLES, compare, pair
+from hostile import TABLES, Outcome, compare, pair, released
 from scipy import stats
+from torch import nn
 
 from fedbound.checks.privacy.target import Upfront
 from fedbound.sim.algorithm.step import Simulator
@@ -153,3 +156,65 @@ def test_what_is_left_of_a_budget_never_adds_up_to_more():
     for budget in np.random.default_rng(0).uniform(0.1, 20, 2000):
         upfront = Upfront.of(0.03 * budget, 1e-6)
         assert budget * (1 - 1e-15) < upfront.left_of(budget) + upfront.epsilon <= budget
+
+
+def same_or_refused(one, other, folder, model="logistic", **settings):
+    """Two data sets' releases, given the same noisy releases. Returns the second's refusal."""
+    case = pair(0)._replace(model=model, settings={"statistics_noise": 0.2} | settings)
+    (folder / "a").mkdir(parents=True)
+    first = released(case, one, folder / "a", Outcome(None, ""))
+    second = released(case, other, folder / "b", first)
+    assert first.files
+    assert second.files in (None, first.files)
+    return second.message
+
+
+def table(users, **columns):
+    return pd.DataFrame({"user": range(users), "x": 1, "label": np.arange(users) % 2} | columns)
+
+
+def test_no_exact_tally_decides_whether_an_empty_column_stays(tmp_path):
+    keys = {"missing": "impute", "scale": "none", "classes": [0, 1], "statistics_noise": 4}
+    for users in range(143, 149):
+        pair_ = (table(count, empty=np.nan) for count in (users, users + 1))
+        assert not same_or_refused(*pair_, tmp_path / str(users), clients=145, **keys)
+
+
+def test_no_exact_tally_decides_the_published_mark(tmp_path):
+    one, other = (table(n, x=0.5 * (np.arange(n) >= 270)) for n in (300, 301))
+    assert not same_or_refused(one, other, tmp_path, classes=[0, 1], statistics_noise=9)
+
+
+@pytest.mark.parametrize(
+    ("column", "usual", "odd"),
+    [
+        ("label", [False, True], 1.0),
+        ("label", ["0", "1"], b"7"),
+        ("label", [Decimal(0), Decimal(1)], Decimal("1.000")),
+        ("x", [Decimal(0), Decimal(1)], Decimal("1.5")),
+    ],
+)
+def test_one_cells_type_renames_no_other_cell(tmp_path, column, usual, odd):
+    frame = table(301, **{column: pd.Series([odd, *usual * 150], dtype=object)})
+    assert not same_or_refused(frame[1:], frame, tmp_path, category_columns=["x"])
+
+
+def test_one_users_file_does_not_set_the_order_of_the_columns(tmp_path):
+    frame = table(301, z=2)
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        frame[1:].to_csv(tmp_path / folder / "u1.csv", index=False)
+    frame[:1].iloc[:, ::-1].to_csv(tmp_path / "b" / "u0.csv", index=False)
+    assert "its header" in same_or_refused(tmp_path / "a", tmp_path / "b", tmp_path / "out")
+
+
+class Odds(nn.Linear):
+    def forward(self, x):
+        odds = super().forward(x).exp()
+        return odds / odds.sum(1, keepdim=True)
+
+
+def test_one_users_overflow_does_not_hide_that_outputs_are_probabilities(tmp_path):
+    frame, module = table(301, x=[1e5] + [1] * 300), Odds(1, 2)
+    nn.init.ones_(module.weight)
+    assert not same_or_refused(frame[1:], frame, tmp_path, module)
