@@ -13,6 +13,10 @@ class FolderBusy(InputError):
     """Another process is writing the folder."""
 
 
+class Undeclared(InputError):
+    """The config must declare more. Below its first line, the message has those keys as TOML."""
+
+
 class Diverged(InputError):
     """The model overflowed. The run's logs up to that round are stored."""
 

@@ -160,7 +160,7 @@ def _saved_table(cells, reader, folder):
         frame.to_csv(folder / "a.csv", index=False, sep=";" if comma else ",")
         return folder / "a.csv"
     frame = pd.DataFrame(cells)
-    if reader == "parquet":
+    if reader == "parquet" and bytes not in map(type, cells["label"]):  # which retypes the column
         try:
             frame.to_parquet(folder / "a.parquet")
         except (TypeError, ValueError):  # no such file can exist
@@ -245,6 +245,16 @@ def released(case, data, folder, earlier):
     if model == "module":
         torch.manual_seed(0)
         model = nn.LazyLinear(1 if case.labels == "real" else 2)
+    try:
+        return _released(case, data, model, keys, folder, earlier)
+    except AssertionError:  # on its way to a refusal, a survey may ask other questions
+        alone = _released(case, data, model, keys, folder / "alone", Outcome(None, ""))
+        if alone.files:
+            raise
+        return alone
+
+
+def _released(case, data, model, keys, folder, earlier):
     with (
         keys_from(case.number),
         warnings.catch_warnings(action="ignore"),

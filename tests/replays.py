@@ -50,6 +50,7 @@ def statistics_replayed(earlier=None):
 
     def replayed(exact, own, *sizes):
         assert not earlier or len(tape) < len(earlier), "the releases differ in number"
+        assert not earlier or type(exact) is type(earlier[len(tape)].exact), "the releases differ"
         tape.append(Taped(exact, earlier[len(tape)].released if earlier else own, *sizes))
         return tape[-1].released
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 
 import dp_accounting as dp
 import numpy as np
@@ -16,7 +15,7 @@ import fedbound
 
 from builders import ROOT, assert_refused, command
 from replays import keys_from
-from source_files import png
+from source_files import png, write
 from stored_runs import contents, summary
 
 RUN = {"rounds": 20, "cohort_size": 100, "local_lr": 1, "clip_norm": 0.5, "target_epsilon": 4}
@@ -203,10 +202,61 @@ def test_too_few_users_are_refused_with_lines_that_work(tmp_path, users, model):
         fedbound.train(frame, model, out=tmp_path / "run", **keys)
     assert not (tmp_path / "run").exists()
     assert "example.org" not in str(caught.value)
-    lines = re.sub(r"(; and )?under \[\w+\]: |; ", "\n", str(caught.value).split(" are, ")[1])
-    assert (
-        b"example.org" not in published(tmp_path, frame, model, **keys, **tomllib.loads(lines))[3]
+    assert b"example.org" not in published(tmp_path, frame, model, **keys, **pasted(caught))[3]
+
+
+def pasted(caught):
+    return eval(f"dict({str(caught.value).partition(chr(10))[2]})")
+
+
+def test_the_command_line_prints_them_as_toml(tmp_path):
+    workers(60).to_csv(tmp_path / "t.csv", index=False)
+    protocol = (
+        "[protocol]\nrounds = 1\ncohort_size = 9\nlocal_lr = 1\nclip_norm = 1\ntarget_epsilon = 4"
     )
+    config = write(tmp_path / "run.toml", f'{protocol}\n[data]\nsource = "t.csv"\n')
+    reason, table, *lines = command("run", config, "--out", tmp_path / "run").stderr.splitlines()
+    assert ("60 users are too few" in reason, table) == (True, "[data]")
+    write(config, config.read_text() + "\n".join(lines))
+    assert command("run", config, "--out", tmp_path / "run").exit_code == 0
+
+
+@pytest.mark.parametrize("labels", [["well"] * 199, ["well", "flu"] * 99 + ["flu"]])
+def test_no_line_offers_a_label_that_one_user_alone_has(labels):
+    with pytest.raises(fedbound.InputError, match=r"too few to find .*the classes") as caught:
+        fedbound.train(
+            workers(200).assign(label=[*labels, "scurvy"]), **BRIEF | {"target_epsilon": 0.5}
+        )
+    assert "scurvy" not in pasted(caught).get("classes", [])
+    assert re.search("list data.classes yourself|Remove the rows .* 'scurvy'", str(caught.value))
+
+
+def test_sizes_are_judged_on_all_of_each_users_rows():
+    month = np.tile(np.arange(1, 21), 150)
+    frame = pd.DataFrame({"user": np.arange(3000) // 20, "month": month, "label": month > 12})
+    keys = RUN | {"target_epsilon": 1, "cohort_size": 50, "classes": [False, True]}
+    with pytest.raises(fedbound.InputError, match="sizes of the columns") as caught:
+        fedbound.train(frame, **keys)
+    assert pasted(caught) == {"bounds": {"month": [0, 20]}}
+    assert fedbound.train(frame, **keys, **pasted(caught)).scores["test_auc"] == 1
+
+
+def test_a_sparse_column_stays_if_gaps_are_filled():
+    frame = workers(300).assign(age=0.5, sparse=[1, np.nan, np.nan] * 100).drop(columns="job")
+    for epsilon in 1, 1.5, 2, 3:
+        keys = BRIEF | {"target_epsilon": epsilon, "classes": ["flu", "well"], "missing": "impute"}
+        assert fedbound.train(frame, **keys).feature_names == ["age", "sparse"]
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+def test_a_network_asks_whether_many_whole_numbers_are_classes(seed):
+    frame = workers(2000)
+    with pytest.raises(
+        fedbound.InputError, match=r"may be measurements or classes\. Set model\.task"
+    ):
+        fedbound.train(frame.assign(label=20 + np.arange(2000) % 45), "mlp", **BRIEF, **seed)
+    halves = frame.assign(label=np.resize([1, 2, 2.5, 3], 2000))
+    assert seed or fedbound.train(halves, "mlp", **BRIEF).class_names == []
 
 
 def test_a_modules_outputs_are_its_classes_however_few_the_users(tmp_path):
@@ -231,7 +281,7 @@ def test_a_small_simulation_is_scaled_exactly_and_a_small_private_run_only_if_it
     keys = RUN | {"cohort_size": 20, "classes": ["flu", "well"], "categories": {"job": JOBS}}
     simulated = fedbound.train(workers(40), seed=0, **keys)
     assert "Standardised 1 numeric features, by exact statistics." in simulated.notes
-    with pytest.raises(fedbound.InputError, match=r"sizes of the columns.*bounds = \{ age = "):
+    with pytest.raises(fedbound.InputError, match=r"sizes of the columns.*\nbounds=\{'age': "):
         fedbound.train(workers(40), **keys)
     near_one = workers(40).assign(age=lambda frame: frame["age"] / 40)
     assert not any("Standardised" in note for note in fedbound.train(near_one, **keys).notes)

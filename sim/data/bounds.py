@@ -7,10 +7,11 @@ import numpy as np
 
 from fedbound.sim.config.data import Data
 from fedbound.sim.data.curator import Array
-from fedbound.sim.data.source import listed, quoted
+from fedbound.sim.data.source import Integers, listed, quoted
 from fedbound.sim.data.tables.roles import folded
 from fedbound.sim.errors import InputError
 
+_SAMPLE = 4_000  # rows
 _NEAR_ONE = 0.05, 10
 
 
@@ -27,6 +28,12 @@ def declared_bounds(spec: Data, names: list[str]) -> Array:
             )
         bounds[:, places] = np.array(pair)[:, None]
     return bounds
+
+
+def typical_rows(owners: Integers) -> Integers:
+    """Return a fixed sample of the rows, given each one's user, in which users weigh the same."""
+    weights = 1 / np.bincount(owners)[owners]
+    return np.random.default_rng(0).choice(len(owners), _SAMPLE, p=weights / weights.sum())
 
 
 def percentiles(values: Array, *places: float) -> Array:

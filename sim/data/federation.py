@@ -10,11 +10,19 @@ from numpy.typing import NDArray
 
 from fedbound.sim.compute.by_name import Keys
 from fedbound.sim.config.data import DIGITS, TABLE_KEYS, Data
+from fedbound.sim.config.declarations import undeclared
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Model
 from fedbound.sim.data.dealing import deal
 from fedbound.sim.data.images import channels_first
-from fedbound.sim.data.labels import IGNORED, Flat, flat_labels, read_labels, stated_task
+from fedbound.sim.data.labels import (
+    IGNORED,
+    Flat,
+    flat_labels,
+    read_labels,
+    require_clear_task,
+    stated_task,
+)
 from fedbound.sim.data.names import as_declared
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.sizes import is_raw
@@ -28,7 +36,7 @@ from fedbound.sim.data.source import (
     within_memory,
 )
 from fedbound.sim.data.survey.findings import Survey
-from fedbound.sim.data.survey.poll import COMMON, as_lines, shared_values
+from fedbound.sim.data.survey.poll import COMMON, shared_values
 from fedbound.sim.data.tables.features import as_surveyed, encode, informative
 from fedbound.sim.data.users import with_one_id_each
 from fedbound.sim.errors import InputError
@@ -116,11 +124,12 @@ class Federation:
         names = listed([self.label_names[k] for k in np.unique(self.labels[lost])], 4)
         if shares.sum() > COMMON * len(self.counts):
             found = Coded(self.label_names, self.labels.ravel())
-            line = as_lines({"classes": shared_values(owners.repeat(lost[0].size), found)})
-            raise InputError(
+            shared = shared_values(owners.repeat(lost[0].size), found)
+            raise undeclared(
                 f"the model has no output for the labels {names}. Give it one for each label, and "
-                "number the labels from 0; or, if they are public, declare them in the order of "
-                f"the outputs, under [data]: {line}"
+                "number the labels from 0; or declare the classes, if they are public, in the "
+                "order of the outputs.",
+                data={"classes": shared} if len(shared) > 1 else {},
             )
         return (
             f"Warning: left out {lost.sum():,} training labels, since too few users have {names} "
@@ -247,6 +256,12 @@ def _federation(
         voters = np.unique(source.clients.codes[: source.train_rows], return_inverse=True)[1]
     may_be_classes = stated_task(source.labels, spec, model) != "regression"
     flat = flat_labels(source.labels, may_be_classes, voters, notes)
+    if (
+        isinstance(source.features, list)
+        and model.kind == "mlp"
+        and not stated_task(source.labels, spec, model)
+    ):
+        require_clear_task(flat, source.train_rows, voters)
     source = replace(source, is_raw=is_raw(source, spec, model, voters))
     if surveyor is not None and voters is not None:
         survey = surveyor(source, flat, voters, notes)

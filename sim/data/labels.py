@@ -31,6 +31,8 @@ from fedbound.sim.data.tables.features import encode
 from fedbound.sim.errors import InputError
 
 IGNORED = -100  # torch's mark for a position without a label
+FEW_CLASSES = 100  # whole numbers with no more distinct values are never taken for measurements
+_SURELY_CLASSES = 20
 
 
 class Flat(NamedTuple):
@@ -189,19 +191,52 @@ def _are_text(given: LabelCells, found: Coded, public: list[str] | None) -> bool
     return not (counted & converted).any()
 
 
-def are_measurements(cells: pa.ChunkedArray) -> bool:
-    """Mostly fractions, or whole numbers that hardly repeat. A stray fraction is a slip."""
+def are_measurements(cells: pa.ChunkedArray, fractions: float = 0.5) -> bool:
+    """Whether labels are whole numbers that hardly repeat, or over this share are fractions."""
+    if pa.types.is_decimal(cells.type):
+        return True
+    if (values := _values(cells)) is None:
+        return False
+    many = len(np.unique(values)) > min(max(FEW_CLASSES, len(values) // 2), limits.CLASSES)
+    return bool(many or np.mean(values != np.round(values)) > fractions)
+
+
+def require_clear_task(flat: Flat, train_rows: int, owners: Integers | None) -> None:
+    """Refuse whole numbers, such as ages or prices, that are too many to be surely classes.
+
+    They are classes if they number things from 0 or 1. A private run gives the rows' `owners`.
+    """
+    rows = np.arange(train_rows) if owners is None else without_largest_user(owners)
+    if (
+        flat.per_row > 1
+        or not len(rows)
+        or are_measurements(cells := flat.cells.values.take(rows), 0)
+    ):
+        return
+    distinct = np.unique(values) if (values := _values(cells)) is not None else np.empty(0)
+    if len(distinct) > _SURELY_CLASSES and not 0 <= distinct[0] <= distinct[-1] <= 1.1 * len(
+        distinct
+    ):
+        raise InputError(
+            f"{flat.cells.where(0)}: the labels are {len(distinct):,} whole numbers from "
+            f"{distinct[0]:.15g} to {distinct[-1]:.15g}, which may be measurements or classes. Set "
+            'model.task to "regression" or "classification".'
+        )
+
+
+def without_largest_user(owners: Integers) -> Integers:
+    """Return the rows of all users but the one with the most, who could outweigh the rest."""
+    return np.flatnonzero(owners != np.bincount(owners).argmax())
+
+
+def _values(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
+    """The labels as numbers, or None if they are not all numbers."""
     if is_text(cells):
         cells = pc.utf8_trim_whitespace(cells.fill_null(""))
-        if not (marks := numerals.possible_marks(cells, numerals.MARKS)):
-            return False
-        values = numerals.parse(cells, max(marks))
-    elif pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type):
-        values = np.asarray(cells.cast(pa.float64(), safe=False))
-    else:
-        return pa.types.is_decimal(cells.type)
-    many = len(np.unique(values)) > min(max(100, len(values) // 2), limits.CLASSES)
-    return bool(many or np.mean(values != np.round(values)) > 0.5)
+        marks = numerals.possible_marks(cells, numerals.MARKS)
+        return numerals.parse(cells, max(marks)) if marks else None
+    numeric = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
+    return np.asarray(cells.cast(pa.float64(), safe=False)) if numeric else None
 
 
 def numbers_of(
@@ -259,7 +294,7 @@ def _classes(
     declared, others = as_declared(Coded(names, np.arange(0)), spec.classes, "classes")
     if others:
         raise InputError(
-            f"{spec.source}: the labels {listed(others)} are not in data.classes. Add them, or "
-            "correct those rows."
+            f"{spec.source}: the labels {listed(others)} are not in data.classes. Correct or "
+            "remove those rows; or add the labels, if they may be published."
         )
     return declared.names

@@ -27,7 +27,6 @@ from fedbound.sim.data.tables.table import Table
 from fedbound.sim.errors import InputError
 
 _ORIGIN = "the rows"
-_CURE = "Read the table with pandas, stating its marks, and give the DataFrame."
 
 
 def new_rows(given: Any, steps: Preprocessing) -> NDArray[Any]:
@@ -98,7 +97,7 @@ def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
     if rows < table.rows:
         columns = [column.at(np.arange(rows)) for column in columns]
     notes: list[str] = []
-    reader = CellReader(steps.decimal, table.separator, _CURE)
+    reader = CellReader(steps.decimal, table.separator, trained=True)
     features, _ = encode(columns, steps.decimal, table.separator, table.origin, notes, reader)
     for note in notes:
         if note.startswith(UNDECLARED):

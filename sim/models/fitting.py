@@ -72,7 +72,14 @@ def fit(
             manner = Manner(output, _resting(module), form.casts_indices)
             named = named.with_notes(*notes)
             return Fit(module, named, _rows(data, form), task, manner, as_images)
-    raise min(failures, key=_about_dtypes)
+    failure = min(failures, key=_about_dtypes)
+    if data.survey and any(column.kind == "category" for column in data.columns):
+        raise InputError(
+            f"{failure} Its {len(data.feature_names):,} features follow from the categories, and "
+            "those that are selected privately vary from run to run: declare data.categories, or "
+            "start the model with an nn.LazyLinear."
+        ) from failure.__cause__
+    raise failure
 
 
 def fit_as_built_in(module: nn.Module, data: Federation, dtype: torch.dtype) -> Fit:

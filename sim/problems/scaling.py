@@ -11,20 +11,25 @@ import numpy as np
 from fedbound.sim.algorithm.draws import Purpose, generator
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.config.data import Data
+from fedbound.sim.config.declarations import undeclared
 from fedbound.sim.config.run import Config, Model
 from fedbound.sim.data import budget
-from fedbound.sim.data.bounds import are_near_one, declared_bounds, percentiles, round_ranges
+from fedbound.sim.data.bounds import (
+    are_near_one,
+    declared_bounds,
+    percentiles,
+    round_ranges,
+    typical_rows,
+)
 from fedbound.sim.data.curator import Array, Curator
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.data.preprocessing import Scaling, Statistics, numeric_places
 from fedbound.sim.data.sizes import USUAL_SIZES
 from fedbound.sim.data.source import Flags, Integers, listed, quoted
 from fedbound.sim.data.statistics import Estimate, estimate
-from fedbound.sim.data.survey.poll import as_lines
 from fedbound.sim.errors import InputError
 
 _CRUSHED = 0.2  # a column is lost if scaling leaves it less than this share of its due range
-_MOST_CHECKED = 5_000  # users, on whom that is checked
 
 
 def scaled(
@@ -53,7 +58,7 @@ class _Columns(NamedTuple):
     places: list[int]  # of the features in a row
     names: list[str]
     values: Array  # [rows, names]
-    sample: Array  # one row each of some users
+    sample: Array  # some of those rows, in which users weigh the same
 
     @classmethod
     def of(cls, data: Federation, with_label: bool) -> "_Columns":
@@ -67,8 +72,8 @@ class _Columns(NamedTuple):
         if with_label:
             values = np.column_stack([values, data.labels.reshape(len(values), -1)])
             names += [data.label_name] * data.classes
-        firsts = data.counts.cumsum() - data.counts
-        return cls(places, names, values, values[firsts[:: -(-len(firsts) // _MOST_CHECKED)]])
+        owners = np.arange(len(data.counts)).repeat(data.counts)
+        return cls(places, names, values, values[typical_rows(owners)])
 
 
 def may_scale(config: Config, data: Federation) -> bool:
@@ -167,10 +172,10 @@ def _lost(sample: Array, found: Estimate, bounds: Array) -> Flags:
 def _too_noisy(columns: _Columns, lost: Integers, spec: Data) -> InputError:
     names = [columns.names[k] for k in lost]
     what = listed(names) if lost[-1] < len(columns.places) else "the label"
-    line = as_lines({"bounds": (spec.bounds or {}) | round_ranges(names, columns.sample[:, lost])})
-    return InputError(
+    return undeclared(
         f"the spread of {what} does not show through the statistics' noise. Allow a larger ε, or "
-        f"give close public ranges in data.bounds. Going by the rows, the line is: {line}"
+        "give close public ranges in data.bounds. Going by the rows, they would be:",
+        data={"bounds": (spec.bounds or {}) | round_ranges(names, columns.sample[:, lost])},
     )
 
 

@@ -21,7 +21,7 @@ from fedbound.checks.judging.results import Verdicts
 from fedbound.checks.papers import FIRST_PAPER
 from fedbound.checks.selection import load_claims, select
 from fedbound.sim.compute.allocator import keep_freed_memory
-from fedbound.sim.errors import InputError, located
+from fedbound.sim.errors import InputError, Undeclared, located
 from fedbound.sim.files.interrupts import on_stop
 from fedbound.sim.files.lock import numbered_folder
 
@@ -33,7 +33,7 @@ class _App(typer.Typer):
         try:
             return super().__call__(*args, **kwargs)
         except (InputError, OSError) as error:
-            _complain(str(error))
+            _complain(error)
             sys.exit(2)
         except Exception:
             traceback.print_exc()
@@ -69,10 +69,11 @@ class Profile(StrEnum):
     thorough = "thorough"
 
 
-def _complain(message: str) -> None:
+def _complain(error: Exception | str) -> None:
     """A key, a path or a user's own error can hold a line break, or a terminal's control code."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
-    print(f"error: {line}", file=sys.stderr)
+    message = f"error: {error}"
+    for line in message.split("\n") if isinstance(error, Undeclared) else [message]:
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr)
 
 
 def _exit_for(verdicts: Verdicts) -> typer.Exit:
@@ -95,7 +96,7 @@ def _bad_input_exits(when_stopped: str = "") -> Iterator[None]:
         with on_stop(stop):
             yield
     except (InputError, OSError) as error:
-        _complain(str(error))
+        _complain(error)
         raise typer.Exit(2) from None
     except SystemExit as error:  # only a user's code asks for one, and its status would mislead
         _complain(located(error, traceback.extract_tb(error.__traceback__)[-1].filename))

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from fedbound._api import AnyPath
 from fedbound._privacy import Privacy
 from fedbound.sim.config.data import Data
+from fedbound.sim.config.declarations import as_arguments
 from fedbound.sim.config.file import parse_config
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config, Model
-from fedbound.sim.errors import InputError
+from fedbound.sim.errors import InputError, Undeclared
 from fedbound.sim.files.lock import require_unused
 
 if TYPE_CHECKING:
@@ -112,7 +113,10 @@ def train(
         held.enter_context(torch.inference_mode(False))
         for kind in {"cpu", "cuda"} if torch.cuda.is_available() else {"cpu"}:
             held.enter_context(torch.autocast(kind, enabled=False))  # it would round the clip
-        problem = build_problem(config, rows=rows, module=module, loss=own_loss)
+        try:
+            problem = build_problem(config, rows=rows, module=module, loss=own_loss)
+        except Undeclared as refusal:
+            raise as_arguments(refusal) from None
         assert isinstance(problem, Learner)
         folder = Path(held.enter_context(TemporaryDirectory()) if out is None else out)
         final = simulate(config, problem, folder, progress, keeps_model=out is not None)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fedbound.sim.config.data import Data
 from fedbound.sim.data.curator import Array
 from fedbound.sim.data.images import in_colour
-from fedbound.sim.data.names import categories, coded, is_text, tidy
+from fedbound.sim.data.names import categories, coded, is_text, ordered, plain_whole, tidy
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import Coded, Flags, Integers, first, listed, quoted
 from fedbound.sim.data.survey.poll import COMMON, Poll, require_several, shared_values, support
@@ -22,6 +22,7 @@ from fedbound.sim.data.tables.column import Column, is_numeric
 from fedbound.sim.data.tables.counters import is_counter, is_named_as_id
 from fedbound.sim.data.tables.features import COUNTER, floats
 from fedbound.sim.data.tables.marks import cell_marks
+from fedbound.sim.data.tables.roles import folded
 from fedbound.sim.errors import InputError
 
 # A counter is a column in which over this share of the users' first values follow another user's.
@@ -97,6 +98,7 @@ class ColumnSurvey:
         self._words = {column.name for column in columns if column.is_category}
         self._marks: dict[str, str | None] = {}
         self._fractional: set[str] = set()
+        self._bounded = {folded(name) for name in spec.bounds or ()}  # and so meant as features
 
     def vote_on_types(self, label: Column | None, separator: str) -> str | None:
         """Find the columns of words, the empty ones and the marks. Returns the label's mark.
@@ -109,12 +111,16 @@ class ColumnSurvey:
         tallies = np.array([support(poll.owners, cell_types(c)[:rows], len(Cell)) for c in asked])
         unusual = numerals.OTHER[numerals.usual_mark(separator)]
 
+        optional = [not (spec.feature_columns or folded(c.name) in self._bounded) for c in asked]
+
         def rule(tally: Array, margin: float) -> Flags:
             clear, numbers = tally > margin, tally[:, Cell.NUMBER : Cell.TRUTH].max(1)
             words = clear[:, Cell.WORD] & (tally[:, Cell.WORD] > numbers)
-            empty = (
-                clear[:, Cell.GAP] & ~clear[:, Cell.NUMBER :].any(1) & (not spec.feature_columns)
+            # Where gaps are filled a sparse column is of use, and an empty one does no harm.
+            mostly = tally[:, Cell.GAP] > margin + poll.stated_users / 2 * (
+                spec.missing == "impute"
             )
+            empty = mostly & ~clear[:, Cell.NUMBER :].any(1) & optional
             commas = tally[:, Cell.COMMA] > tally[:, Cell.POINT]
             return np.stack(
                 [words, empty, clear[:, Cell.POINT] & ~commas, clear[:, Cell.COMMA] & commas], 1
@@ -157,7 +163,7 @@ class ColumnSurvey:
         asked = [
             column
             for name, column in self._columns.items()
-            if name not in self._words | self._fractional
+            if name not in self._words | self._fractional and folded(name) not in self._bounded
         ]
         if not asked:
             return
@@ -189,37 +195,38 @@ class ColumnSurvey:
         """Select the categories that are not declared, and return how to read each column."""
         poll, found = self._poll, dict[str, list[str]]()
         asked = [c for name, c in self._columns.items() if name in self._words and not c.declared]
-        values = [_words_of(column, len(poll.owners)) for column in asked]
-        selected, supports, safe = (
-            poll.select("categories", values, poll.owners) if asked else ([], [], 0)
-        )
-        for column, own, names, exact in zip(asked, values, selected, supports, strict=True):
-            name, missed = column.name, (exact >= COMMON * poll.users) & (exact < safe)
-            poll.unclear += [f"the categories of {quoted(name)}"] * bool(missed.any())
-            if shared := shared_values(poll.owners, own):
-                poll.suggested.setdefault("categories", dict(self._spec.categories or {}))[name] = (
-                    shared
-                )
-            found[name] = shared if missed.any() else names  # with a miss, the run is refused
-            if not found[name]:
-                self._leave_out(
-                    name,
-                    f"Left out column {quoted(name)}, whose values are too rare to be published.",
-                )
-            lost = (
-                [k for k in np.argsort(-exact) if exact[k] > 1 and own.names[k] not in names]
-                if shared
-                else []
-            )
-            if exact[lost].sum() > COMMON * poll.users:
-                self._notes.append(
-                    f"Warning: too few users have {listed([own.names[k] for k in lost], 4)} in "
-                    f"column {quoted(name)} for a feature. If they are public, list them in "
-                    "data.categories."
-                )
+        if asked:
+            values = [_words_of(column, len(poll.owners)) for column in asked]
+            selected, supports, safe = poll.select("categories", values, poll.owners)
+            for column, own, names, exact in zip(asked, values, selected, supports, strict=True):
+                found[column.name] = self._categories(column.name, own, names, exact, safe)
         if poll.unclear:
             poll.suggested["feature_columns"] = list(self._columns)
         return [self._feature(column, found.get(name)) for name, column in self._columns.items()]
+
+    def _categories(
+        self, name: str, values: Coded, selected: list[str], exact: Array, safe: float
+    ) -> list[str]:
+        """The selected values of a column, which is left out if it has none.
+
+        The exact supports only decide whether the run is refused, and what its owner is told.
+        """
+        poll, shared = self._poll, shared_values(self._poll.owners, values)
+        if ((exact >= COMMON * poll.users) & (exact < safe)).any():
+            poll.unclear.append(f"the categories of {quoted(name)}")
+            selected = shared
+        if not selected:
+            self._leave_out(name, f"Left out column {quoted(name)}, whose values are too rare.")
+        elif shared:
+            declared = poll.suggested.setdefault("categories", dict(self._spec.categories or {}))
+            declared[name] = shared
+        lost = sorted(set(shared) - set(selected))
+        if exact[np.isin(values.names, lost)].sum() > COMMON * poll.users:
+            self._notes.append(
+                f"Warning: too few users have {listed(lost, 4)} in column {quoted(name)} for a "
+                "feature. If they are public, list them in data.categories."
+            )
+        return selected
 
     def _feature(self, column: Column, selected: list[str] | None) -> Feature:
         name = column.name
@@ -245,14 +252,18 @@ def _words_of(column: Column, rows: int) -> Coded:
     if own.holds_categories:
         names, codes[filled] = coded(own.cells, own.where, own.gap_cure)
     elif is_text(own.cells):
-        numerals.require_words(own.cells, numerals.MARKS, own.where, own.cure, own.gap_cure)
+        # A stray number among words is one more rare value.
+        words = np.flatnonzero(cell_types(own) >= Cell.TRUTH)
+        checked = own.at(words) if len(words) > (1 - COMMON) * len(filled) else own
+        numerals.require_words(checked.cells, numerals.MARKS, checked.where, own.cure, own.gap_cure)
         names, codes[filled] = categories(own.cells, own.where, own.cure, [], own.gap_cure)
     else:
         raise InputError(
             f"{own.where(0)}: holds {own.cells.type}, which is neither numbers nor text. "
             "Convert it, or add it to data.ignore_columns."
         )
-    return Coded(names, codes)
+    plain, places = ordered([*map(plain_whole, names)], np.arange(len(names)))  # 3.0 is 3
+    return Coded(plain, np.append(places, -1)[codes])
 
 
 def _counter_tally(column: Column, poll: Poll, named_as_id: bool) -> float:

@@ -4,13 +4,20 @@ import math
 
 import numpy as np
 
+from fedbound.sim.data import limits
 from fedbound.sim.data.curator import Array
-from fedbound.sim.data.labels import IGNORED, Flat, are_measurements, plain_names
+from fedbound.sim.data.labels import (
+    FEW_CLASSES,
+    IGNORED,
+    Flat,
+    are_measurements,
+    plain_names,
+    without_largest_user,
+)
 from fedbound.sim.data.names import classes, coded, is_number
-from fedbound.sim.data.source import Coded
+from fedbound.sim.data.source import Coded, listed
 from fedbound.sim.data.survey.poll import COMMON, Poll, in_order, shared_values
 
-_FEW_CLASSES = 100  # whole numbers with no more distinct values than this are classes
 _MOST_LOST = 0.05  # the share of the labels' support that may be expected to go unselected
 
 
@@ -27,17 +34,17 @@ def vote_on_task(poll: Poll, labels: Flat) -> bool:
     distinct = len(np.unique(values[~np.isnan(values)])) * (each == 1)
 
     def rule(tally: Array, margin: float) -> bool:
-        least = COMMON * poll.stated_users, max(_FEW_CLASSES, poll.stated_users / 2)
+        users = poll.stated_users
+        least = COMMON * users, min(max(FEW_CLASSES, users / 2), limits.CLASSES)
         return bool((tally > np.maximum(least, margin)).any())
 
     tallies = np.array([fractions, distinct], float)
     regression = poll.vote("task", tallies, math.sqrt(2), rule, lambda _: "the task")
     # One label of each user can mislead where users are few and have many. All the rows then tell,
     # but for those of the user with the most, so that one user does not cause a refusal.
-    others = np.flatnonzero((poll.owners != np.bincount(poll.owners).argmax()).repeat(each))
-    plainly = regression
+    others, plainly = without_largest_user(poll.owners), regression
     if each == 1 and len(others):
-        plainly = are_measurements(given.values.take(others))
+        plainly = are_measurements(given.values.take(others), COMMON / 2)
     poll.unclear += ["the task"] * (plainly != regression)
     poll.suggested["task"] = "regression" if plainly else "classification"
     return bool(plainly)
@@ -64,5 +71,10 @@ def select_classes(poll: Poll, labels: Flat, own_module: bool) -> list[str]:
         classes(given.values[: len(owners)], given.where, [], given.cure)
     poll.unclear += ["the classes"] * bool(unclear)
     shared = shared_values(owners, found)
-    poll.suggested["classes"] = shared if len(shared) > 1 else names[:_FEW_CLASSES]
+    rare = [name for name, own in zip(names, counted, strict=True) if own and name not in shared]
+    if len(shared) < 2:
+        poll.advice = "Fewer than two labels are common, so list data.classes yourself. "
+    elif unclear or not rare:  # with declared classes, any other label is refused
+        poll.suggested["classes"] = shared
+        poll.advice = f"Remove the rows with the rare labels {listed(rare, 4)}. " * bool(rare)
     return selected

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tomli_w
 from scipy.special import ndtri
 
 from fedbound.sim.data.curator import MOST_VALUES, Array, Curator
@@ -16,6 +15,7 @@ from fedbound.sim.errors import InputError
 COMMON = 0.1  # what this share of the users have must not be lost in the noise
 _FALSE_LEAD = 1e-6  # the chance that noise alone makes any tally of a vote look clear
 _SAFE = 2.5  # deviations by which a tally must pass its threshold to be relied on
+_SHARED = 5  # users who must have a value for it to be suggested, unless they are a tenth of all
 _MOST_SUGGESTED = 100  # values of one column, in a refusal
 
 
@@ -49,31 +49,16 @@ def support(owners: Integers, codes: Integers, values: int) -> Array:
 
 
 def shared_values(owners: Integers, values: Coded) -> list[str]:
-    """Return the commonest values that two users or more have, to suggest for a declaration."""
+    """Return the commonest values, to suggest for a declaration. None is one user's alone."""
     has, size = values.codes >= 0, max(1, len(values.names))
     users = np.bincount(np.unique(owners[has] * size + values.codes[has]) % size, minlength=size)
+    least = max(2, min(_SHARED, COMMON * (owners.max() + 1)))
     common = np.argsort(-users, kind="stable")[:_MOST_SUGGESTED]
-    return in_order([values.names[k] for k in common if users[k] > 1])
+    return in_order([values.names[k] for k in common if users[k] >= least])
 
 
 def in_order(names: Any) -> list[str]:
     return ordered(list(names), []).names
-
-
-def as_lines(keys: dict[str, Any]) -> str:
-    """Return the keys as lines of TOML, with semicolons between them."""
-
-    def written(value: Any) -> str:
-        if isinstance(value, dict):
-            return f"{{ {', '.join(line(*pair) for pair in value.items())} }}"
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(written, value))}]"
-        return tomli_w.dumps({"_": value}).removeprefix("_ = ").strip()
-
-    def line(key: str, value: Any) -> str:
-        return tomli_w.dumps({key: 0}).removesuffix("0\n") + written(value)
-
-    return "; ".join(line(*pair) for pair in keys.items())
 
 
 class Poll:
@@ -100,6 +85,7 @@ class Poll:
         self.users = int(owners.max()) + 1  # for tallies and refusals, and never for an answer
         self._curator, self._steps, self._delta = curator, steps, delta
         self.unclear: list[str] = []  # what the noise would hide
+        self.advice = ""  # what else must be done before those keys work
         self.suggested: dict[str, Any] = {}  # keys of the config that would make it needless to ask
 
     def share(self, step: str) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedbound.sim.config.data import Data
 from fedbound.sim.data import budget
-from fedbound.sim.data.bounds import are_near_one, declared_bounds, round_ranges
+from fedbound.sim.data.bounds import are_near_one, declared_bounds, round_ranges, typical_rows
 from fedbound.sim.data.curator import Array
 from fedbound.sim.data.labels import Flat, numbers_of
 from fedbound.sim.data.preprocessing import Feature, numeric_places
@@ -37,11 +37,11 @@ def decide_on_scaling(
     names += [labels.cells.name] * labels.per_row if labels else []
     if not names or users >= budget.SCARCE * sigma * math.sqrt(len(names)):
         return bool(names)
-    firsts = np.unique(poll.owners, return_index=True)[1]
-    values = _rows(source, features, firsts, spec)[:, places]
+    rows = typical_rows(poll.owners)
+    values = _rows(source, features, rows, spec)[:, places]
     if labels:
         numbers = numbers_of(labels.cells, spec, None, []).reshape(-1, labels.per_row)
-        values = np.column_stack([values, numbers[firsts]])
+        values = np.column_stack([values, numbers[rows]])
     if spec.scale == "auto" and not spec.bounds and are_near_one(values):
         return False
     if (lacking := np.flatnonzero(np.isnan(declared_bounds(spec, names)[0]))).size:

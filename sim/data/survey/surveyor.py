@@ -1,11 +1,11 @@
 """The survey of a private run: what it asks, in which order, and at what cost."""
 
 import math
-from typing import Any
 
 from fedbound.sim.algorithm.draws import Purpose
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.config.data import Data
+from fedbound.sim.config.declarations import undeclared
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config, Model
@@ -19,11 +19,11 @@ from fedbound.sim.data.source import Integers, Source
 from fedbound.sim.data.survey.columns import ColumnSurvey, holds_plain_numbers, image_feature
 from fedbound.sim.data.survey.findings import Survey
 from fedbound.sim.data.survey.labels import select_classes, vote_on_task
-from fedbound.sim.data.survey.poll import Poll, as_lines
+from fedbound.sim.data.survey.poll import Poll
 from fedbound.sim.data.survey.ranges import decide_on_scaling
 from fedbound.sim.data.tables.column import Column
 from fedbound.sim.data.tables.numerals import usual_mark
-from fedbound.sim.errors import InputError
+from fedbound.sim.errors import Undeclared
 
 # The steps in their order, each with its weight in the budget.
 _WEIGHTS = {
@@ -48,7 +48,7 @@ def take_survey(
     """Release the number of users, and all else that the config leaves to the rows.
 
     `owners` has the user of each training row, numbered from 0. If the users are too few to tell
-    something, this raises InputError with the lines to declare, and nothing has been released.
+    something, this raises Undeclared with the lines to declare, and nothing has been released.
     """
     assert config.data is not None
     spec, model, protocol = config.data, config.model or Model(), config.protocol
@@ -194,16 +194,15 @@ def _ask_of_columns(
     return survey.features(), mark
 
 
-def _too_few(poll: Poll, spec: Data) -> InputError:
-    keys: dict[str, Any] = dict(poll.suggested)
-    task = keys.pop("task", None)
-    each = {"data": keys, "model": task and {"task": task}}
-    tables = [f"under [{name}]: {as_lines(own)}" for name, own in each.items() if own]
+def _too_few(poll: Poll, spec: Data) -> Undeclared:
+    keys = dict(poll.suggested)
+    model = {"task": keys.pop("task")} if "task" in keys else {}
     unclear = list(dict.fromkeys(poll.unclear))
     what = ", ".join(unclear[:6]) + f" and {len(unclear) - 6:,} more" * (len(unclear) > 6)
-    return InputError(
+    return undeclared(
         f"{spec.source}: {poll.users:,} users are too few to find {what} privately at this ε. "
-        "Nothing was spent. Allow a larger ε, or declare what is public knowledge, since it will "
-        "be published as it stands. Going by the rows, the lines (or arguments of train) are, "
-        f"{'; and '.join(tables)}"
+        f"Nothing was spent. {poll.advice}Allow a larger ε, or declare what is public knowledge, "
+        "since it will be published as it stands. Going by the rows, that would be:",
+        data=keys,
+        model=model,
     )

@@ -12,6 +12,7 @@ from fedbound.sim.data.tables.column import Column
 from fedbound.sim.errors import InputError
 
 _STRAY, _MANY = 0.05, 50  # cells are strays if they are under this share, and under this number
+_IN_PANDAS = "Read the table with pandas, stating its marks, and give the DataFrame."
 _DECLARE = 'Set data.decimal to "." or ",".'
 
 
@@ -80,10 +81,12 @@ class CellReader:
 
     A cell that is a number under one mark only is read with that mark. One that can be read both
     ways takes its column's known mark, or else the separator's usual one. If other cells speak
-    against that choice, the table is refused, and never read in the other way.
+    against that choice, the table is refused, and never read in the other way. `trained` says that
+    the rows are for a trained model, whose config can no longer change.
     """
 
-    def __init__(self, decimal: str | None, separator: str, cure: str = _DECLARE):
+    def __init__(self, decimal: str | None, separator: str, trained: bool = False):
+        self._trained, cure = trained, _IN_PANDAS if trained else _DECLARE
         self._decimal, self._usual, self._cure = decimal, numerals.usual_mark(separator), cure
         # In the columns so far, a cell that was read by the usual mark, and one that has the other.
         self._assumed = self._against = ""
@@ -98,7 +101,7 @@ class CellReader:
         read = own | (others & ~spelt if self._decimal else others)
         truths = ~read if read.all() else numerals.truth_values(cells)
         if not (read | truths).all():
-            raise _unreadable(column.at(np.flatnonzero(~truths)), self._decimal)
+            raise _unreadable(column.at(np.flatnonzero(~truths)), self._decimal, self._trained)
         doubtful = own & fits[other] & numerals.marked(cells)
         assumed = _ambiguous(column, first(doubtful)) if doubtful.any() else ""
         against = _shown(column, first(spelt)) if spelt.any() else ""
@@ -127,7 +130,7 @@ def cell_marks(column: Column) -> dict[str, Flags]:
     return fits
 
 
-def _unreadable(column: Column, decimal: str | None) -> InputError:
+def _unreadable(column: Column, decimal: str | None, trained: bool) -> InputError:
     try:
         numerals.require_words(
             column.cells, decimal or numerals.MARKS, column.where, column.cure, column.gap_cure
@@ -139,9 +142,11 @@ def _unreadable(column: Column, decimal: str | None) -> InputError:
         return InputError(
             f"{place}: the value is missing. Fill it in, or remove the row{column.gap_cure}."
         )
+    if not trained:
+        return InputError(f"{_shown(column, 0)} is not a number. Correct it{column.cure}.")
     return InputError(
         f"{column.row_place(0)}: column {quoted(column.name)} holds words, but in training it held "
-        f"numbers. Correct it{column.cure}."
+        "numbers. Give it as it was."
     )
 
 

@@ -90,7 +90,7 @@ FAULTS = {
     ),
     "all categories are published": (
         attack("a rare job"),
-        edit(columns.ColumnSurvey.features, "shared if missed.any() else names", "own.names"),
+        edit(columns.ColumnSurvey._categories, "return selected", "return values.names"),
     ),
     "all classes are published": (
         attack("a rare label", model="logistic"),
