@@ -17,7 +17,21 @@ def dense(widths: Sequence[int]) -> nn.Module:
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+    module = nn.Sequential(*layers[:-1])
+    module.register_load_state_dict_pre_hook(_from_checkpoint)
+    return module
+
+
+def _from_checkpoint(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Lets the module load the checkpoint of a run of one replicate, or one replicate of any."""
+    if f"{prefix}layer0.weight" not in state:
+        return
+    for name, own in module.named_parameters():
+        place, kind = name.split(".")
+        if (stored := state.pop(f"{prefix}layer{int(place) // 2}.{kind}", None)) is not None:
+            state[prefix + name] = stored[0] if stored.shape == (1, *own.shape) else stored
+    for name in [name for name in state if name.startswith(("server/", "clients/"))]:
+        del state[name]
 
 
 def image_shape(shape: Shape, kind: str) -> Shape:

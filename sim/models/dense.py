@@ -23,6 +23,8 @@ from fedbound.sim.models.softmax_constants import softmax_constants
 from fedbound.sim.models.tasks import usual_task
 from fedbound.sim.models.trainable import MOST_PARAMETERS
 
+_from_checkpoint = architectures._from_checkpoint  # a model that a user pickled may name it here
+
 
 class Dense(Learner):
     def __init__(
@@ -75,8 +77,7 @@ class Dense(Learner):
             module = architectures.dense(self.widths)
         tensors = zip(module.state_dict(), self.split(point.cpu()), strict=True)
         module.load_state_dict({name: tensor.clone() for name, tensor in tensors}, assign=True)
-        module.register_load_state_dict_pre_hook(_from_checkpoint)
-        return module
+        return module.eval()
 
     def constants(self) -> Constants:
         if len(self.widths) > 2 or not self.names.classes:
@@ -100,15 +101,3 @@ class Dense(Learner):
             for size, inputs in zip(sizes, self.widths, strict=False)
         ]
         return torch.tensor(np.concatenate(layers), dtype=dtype)
-
-
-def _from_checkpoint(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Lets the module load the checkpoint of a run of one replicate, or one replicate of any."""
-    if f"{prefix}layer0.weight" not in state:
-        return
-    for name, own in module.named_parameters():
-        place, kind = name.split(".")
-        if (stored := state.pop(f"{prefix}layer{int(place) // 2}.{kind}", None)) is not None:
-            state[prefix + name] = stored[0] if stored.shape == (1, *own.shape) else stored
-    for name in [name for name in state if name.startswith(("server/", "clients/"))]:
-        del state[name]

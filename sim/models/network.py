@@ -54,7 +54,7 @@ class Network(Learner):
             return [WorkingCopy(self._original, manner, device) for _ in range(2)]
 
         rows, labels = trial(3)
-        self._original = _shaped(copied(module), rows, manner.casts_indices)
+        self._original = shaped(copied(module), rows, manner.casts_indices)
         self._plain, self._swapped = working(trial_device)
         self.trainable = self._plain.trainable
         self.tensors = self.trainable.shapes
@@ -118,11 +118,7 @@ class Network(Learner):
         with torch.no_grad():
             for name, tensor in self.trainable.at(point).items():
                 parameters[name].copy_(tensor)
-        for layer in module.modules():  # these keep a weight that they compute from the others
-            for hook in layer._forward_pre_hooks.values():
-                if isinstance(hook, WeightNorm | BasePruningMethod):
-                    hook(layer, ())
-        return module.eval()
+        return ready(module)
 
     def stored(self, x: Tensor) -> dict[str, Tensor]:
         return {name: self.trainable.whole(name, part) for name, part in super().stored(x).items()}
@@ -199,7 +195,19 @@ def _moved(start: Tensor) -> Tensor:
     return start + torch.randn_like(start) * (start.abs().mean() + 1e-3) / 4
 
 
-def _shaped(module: nn.Module, rows: Tensor, casts_indices: bool) -> nn.Module:
+def ready(module: nn.Module) -> nn.Module:
+    """Put a module with new weights in eval mode, and update the weights that it derives from them.
+
+    Weight norm and pruning keep such a weight as an attribute, and update it only when they run.
+    """
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, WeightNorm | BasePruningMethod):
+                hook(layer, ())
+    return module.eval()
+
+
+def shaped(module: nn.Module, rows: Tensor, casts_indices: bool) -> nn.Module:
     """The module with its lazy layers made, from rows that are nobody's."""
     tensors = [*module.parameters(), *module.buffers()]
     if any(map(nn.parameter.is_lazy, tensors)):

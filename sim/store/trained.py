@@ -4,12 +4,14 @@ import hashlib
 import warnings
 from pathlib import Path
 
+import torch
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from fedbound.sim.algorithm.problem import Problem
+from fedbound.sim.compute.devices import seeded
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
@@ -17,11 +19,13 @@ from fedbound.sim.files.stored_json import read_json, write_json
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.description import Description
 from fedbound.sim.models.learner import Learner
+from fedbound.sim.models.network import ready, shaped
 from fedbound.sim.models.predictor import Predictor
 from fedbound.sim.store.folder import read_summary
 
 MODEL_FORMAT = 1
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
+_CPU = torch.device("cpu")
 
 
 class StoredModel(Description):
@@ -39,7 +43,7 @@ def write_model(folder: Path, config: Config, problem: Problem, final: Tensor) -
     module, description = problem.module(final[0]), problem.description
     rounds = read_summary(folder).rounds_done
     try:
-        tensors = {k: own.cpu().to_dense().contiguous().clone() for k, own in _tensors(module)}
+        tensors = {k: t.detach().cpu().to_dense().contiguous().clone() for k, t in _tensors(module)}
         weights = save(tensors, {"format": str(MODEL_FORMAT)})
     except (KeyError, RuntimeError, ValueError, SafetensorError) as error:
         why = f"safetensors cannot hold the module's tensors ({error!r})"
@@ -69,19 +73,49 @@ def load_model(folder: Path, module: nn.Module | None) -> Predictor:
             f"{folder} holds the weights of a module of your own, and no code. Give one of the "
             "same class: fedbound.load(folder, module)."
         )
-    tensors = load(weights)
-    try:
-        module = stored.architecture() if module is None else copied(module).cpu()
-        own = dict(_tensors(module))
-        # What is not a tensor comes from the module, and a sparse tensor is never trained.
-        state = module.state_dict() | {k: v for k, v in tensors.items() if k not in own}
-        state |= {k: own[k] if own[k].is_sparse else tensors[k] for k in own}
-        module.load_state_dict(state, assign=True)
-    except (KeyError, RuntimeError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise InputError(f"the weights in {folder} do not fit the module ({reason}).") from None
-    return Predictor(module, stored)
+    with torch.inference_mode(False):  # tensors that are made in that mode cannot be trained
+        own = stored.architecture().to_empty(device=_CPU) if module is None else copied(module)
+        try:
+            return Predictor(_filled(own.cpu(), load(weights), stored), stored)
+        except (KeyError, RuntimeError, InputError) as error:
+            reason = " ".join(str(error.__cause__ or error).split())[:300]
+            raise InputError(f"the weights in {folder} do not fit the module ({reason}).") from None
+
+
+def _filled(module: nn.Module, tensors: dict[str, Tensor], about: Description) -> nn.Module:
+    """Give a module the stored tensors' values and dtypes, and leave it as `train` would.
+
+    The values go into the tensors that the module has. So tied parameters stay tied, and hooks and
+    lambdas that refer to a parameter still find it.
+    """
+    _take_dtypes(module, tensors)
+    with seeded(0, _CPU):  # lazy layers draw their first weights, which must not move the caller's
+        rows = torch.zeros(2, *about.shape, dtype=getattr(torch, about.dtype))
+        shaped(module, rows, about.casts_indices)
+    first_names: dict[int, str] = {}
+    for name, own in _tensors(module):
+        first = first_names.setdefault(id(own), name)
+        if first != name and not torch.equal(*(tensors[k].nan_to_num() for k in (first, name))):
+            raise RuntimeError(f"it ties {name} to {first}, and they were trained apart")
+    # What is not a tensor comes from the module, and a sparse tensor is never trained.
+    state, sparse = module.state_dict(), {name for name, own in _tensors(module) if own.is_sparse}
+    state.update({name: tensor for name, tensor in tensors.items() if name not in sparse})
+    module.load_state_dict(state)
+    return ready(module)
+
+
+def _take_dtypes(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """A run in float64 converts the whole module, with the buffers that are not stored."""
+    stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    if stored == {torch.float64} and any(p.dtype != torch.float64 for p in module.parameters()):
+        module.double()
+    for name, own in _tensors(module):
+        if own.layout == torch.strided:
+            data = own.data.to(tensors[name].dtype)
+            own.data = data.clone() if 0 in data.stride() else data  # as `expand` leaves it
 
 
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(name, own) for name, own in module.state_dict().items() if isinstance(own, Tensor)]
+    """The tensors of its `state_dict`: the module's very own, so a tied one is there twice."""
+    state = module.state_dict(keep_vars=True)
+    return [(name, own) for name, own in state.items() if isinstance(own, Tensor)]
