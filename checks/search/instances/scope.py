@@ -18,6 +18,7 @@ from fedbound.checks.search.instances import genes as gene
 from fedbound.checks.search.instances.batch import Batch
 from fedbound.checks.search.instances.genes import Genes
 from fedbound.checks.search.instances.plans import ALLOWED, LARGEST, Plan, Plans
+from fedbound.sim.algorithm.own.contents import instructions
 from fedbound.sim.errors import InputError
 from fedbound.theory.assumptions import StepLimit
 from fedbound.theory.setting import Setting
@@ -147,11 +148,15 @@ class Scope:
 
 
 def _numbers(code: CodeType) -> set[float]:
+    """Return the positive numbers in a function's code.
+
+    Some versions of Python keep a small integer in the instruction, and not among the constants.
+    """
     found: set[float] = set()
-    for value in code.co_consts:
-        if isinstance(value, CodeType):
-            found |= _numbers(value)
-        for one in value if isinstance(value, tuple | frozenset) else [value]:
-            if isinstance(one, int | float) and one > 0:
-                found.add(one)
+    for instruction in instructions(code):
+        if instruction.opname.endswith(("_CONST", "_SMALL_INT")):
+            value = instruction.argval
+            for one in value if isinstance(value, tuple | frozenset) else [value]:
+                if isinstance(one, int | float) and one > 0:
+                    found.add(one)
     return found

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -129,7 +129,9 @@ class _Walk:
         if isinstance(value, property):
             return "property", {"": value.fget}
         if self._is_library(kind.__module__):
-            if hasattr(kind, "__get__") and hasattr(value, "__wrapped__"):  # as by staticmethod
+            # A partial has a `__get__` in some versions of Python, but its arguments count too.
+            decorates = hasattr(kind, "__get__") and not isinstance(value, partial)
+            if decorates and hasattr(value, "__wrapped__"):  # as staticmethod does
                 return kind.__name__, {"": value.__wrapped__}
             for name, known in vars(sys.modules[kind.__module__]).items():
                 if known is value and name != "_":

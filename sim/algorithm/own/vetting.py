@@ -5,6 +5,7 @@ arguments. The guard goes on watching in the run. Both are against mistakes, not
 """
 
 import difflib
+import dis
 import math
 from copy import deepcopy
 from dataclasses import replace
@@ -85,11 +86,17 @@ def _differing(one: dict[str, Tensor], other: dict[str, Tensor]) -> str:
 def _names_rounds(algorithm: Algorithm) -> bool:
     """Whether the code reads `rounds` of anything but `self`, in a round that is tried or not."""
     return any(
-        read.opname == "LOAD_ATTR" and read.argval == "rounds" and of.argval != "self"
+        read.opname == "LOAD_ATTR" and read.argval == "rounds" and _last_loaded(of) != "self"
         for _, code in contents(algorithm.client, algorithm.server)
         if isinstance(code, CodeType)
         for of, read in pairwise(instructions(code))
     )
+
+
+def _last_loaded(instruction: dis.Instruction) -> object:
+    """Some versions of Python load two variables with one instruction, which then names both."""
+    named = instruction.argval
+    return named[-1] if isinstance(named, tuple) and named else named
 
 
 def _lifted(algorithm: Algorithm, lift: Lifter) -> Algorithm:

@@ -21,7 +21,7 @@ from fedbound.sim.files.user_code import run_file
 from builders import NORMEC, prepared, records, separable
 
 RULE = """
-import functools, itertools, random, numpy as np, torch
+import functools, random, numpy as np, torch
 from scipy.stats import norm
 from fedbound import *
 {setup}
@@ -62,7 +62,7 @@ STATE = {
     "torch's": {"body": "torch.rand(1, generator=r)", "setup": "r = torch.Generator()"},
     "the class": {"body": "type(self).t = now.round"},
     "a global": {"body": "n += 1", "setup": "n = 0"},
-    "an iterator": {"body": "next(n)", "setup": "n = itertools.count()"},
+    "an iterator": {"body": "next(n)", "setup": "n = iter(range(9999))"},
     "a default": {"body": "f(u)", "setup": "def f(u, seen=[]): seen.append(u)"},
     "a closure": {"body": "f()", "setup": "f = (lambda s: lambda: s.append(1))([])"},
     "a module": {"body": "h.n += 1", "setup": "import own_helper as h", "helper": "n = 0"},
@@ -85,6 +85,15 @@ def test_state_outside_own_is_refused_before_a_run_and_in_it(kind, tmp_path):
     run = simulator(98)  # which no trial reaches
     with pytest.raises(InputError, match=words):
         next(run.rounds(run.start()._replace(rounds_done=98)))
+
+
+@pytest.mark.parametrize(
+    ("body", "spans"),
+    [("u = u / self.rounds", False), ("k = 1; k = self.rounds", False), ("u / now.rounds", True)],
+)
+def test_only_reading_the_runs_own_rounds_ties_a_rule_to_them(body, spans, tmp_path):
+    file = written(tmp_path, body, attributes="rounds=5", start=98)
+    assert vetted(run_file(file)["a"]).spans_the_run == spans
 
 
 def test_what_cannot_be_watched_is_refused(tmp_path):
@@ -134,6 +143,10 @@ NAMES = {
     "a lambda": {"body": "u = f(u)", "setup": "f = [0, lambda u: u, lambda u: -u][#]"},
     "a library's": {"body": "u = f(u)", "setup": "f = [0, torch.sin, torch.cos][#]"},
     "a partial": {"body": "u = f(u)", "setup": "f = functools.partial(torch.mul, other=#)"},
+    "a named partial": {
+        "body": "u = f(u)",
+        "setup": "f = functools.update_wrapper(functools.partial(torch.mul, other=#), torch.mul)",
+    },
     "a wrapped": {"body": "u = f(u)", "setup": "@torch.no_grad()\ndef f(u): return # * u"},
     "a class": {"body": "u = B.f(u)", "setup": "class B:\n  @staticmethod\n  def f(u): return #*u"},
     "a module": {"body": "u = h.k * u", "setup": "import own_helper as h", "helper": "k = #"},
