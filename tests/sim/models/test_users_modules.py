@@ -148,11 +148,12 @@ MODULES = {
         ),
         X,
     ),
-    "scripted": (lambda: torch.jit.script(nn.Linear(4, 3)), X),
     "in parallel": (lambda: nn.DataParallel(nn.Linear(4, 3)), X),
     "log-probabilities": (lambda: nn.Sequential(nn.Linear(4, 3), nn.LogSoftmax(1)), X),
     "a last axis of 1": (lambda: Of(lambda m, x: m.head(x)[..., None]), X),
 }
+if hasattr(torch.jit, "script"):  # the newest torch has none
+    MODULES["scripted"] = lambda: torch.jit.script(nn.Linear(4, 3)), X
 
 
 def twins(make):
