@@ -74,23 +74,28 @@ def load_model(folder: Path, module: nn.Module | None) -> Predictor:
             "same class: fedbound.load(folder, module)."
         )
     with torch.inference_mode(False):  # tensors that are made in that mode cannot be trained
-        own = stored.architecture().to_empty(device=_CPU) if module is None else copied(module)
+        tensors, own = load(weights), None if module is None else copied(module)
         try:
-            return Predictor(_filled(own.cpu(), load(weights), stored), stored)
+            if own is None:  # a built-in kind ties nothing, and has no memory of its own yet
+                own = stored.architecture()
+                own.load_state_dict(tensors, assign=True)
+            else:
+                _fill(own.cpu(), tensors, stored)
         except (KeyError, RuntimeError, InputError) as error:
             reason = " ".join(str(error.__cause__ or error).split())[:300]
             raise InputError(f"the weights in {folder} do not fit the module ({reason}).") from None
+        return Predictor(ready(own), stored)
 
 
-def _filled(module: nn.Module, tensors: dict[str, Tensor], about: Description) -> nn.Module:
-    """Give a module the stored tensors' values and dtypes, and leave it as `train` would.
+def _fill(module: nn.Module, tensors: dict[str, Tensor], about: Description) -> None:
+    """Give a module the stored tensors' values and dtypes, and make its lazy layers.
 
     The values go into the tensors that the module has. So tied parameters stay tied, and hooks and
     lambdas that refer to a parameter still find it.
     """
     _take_dtypes(module, tensors)
     with seeded(0, _CPU):  # lazy layers draw their first weights, which must not move the caller's
-        rows = torch.zeros(2, *about.shape, dtype=getattr(torch, about.dtype))
+        rows = torch.zeros((), dtype=getattr(torch, about.dtype)).expand(2, *about.shape)
         shaped(module, rows, about.casts_indices)
     first_names: dict[int, str] = {}
     for name, own in _tensors(module):
@@ -98,24 +103,27 @@ def _filled(module: nn.Module, tensors: dict[str, Tensor], about: Description) -
         if first != name and not torch.equal(*(tensors[k].nan_to_num() for k in (first, name))):
             raise RuntimeError(f"it ties {name} to {first}, and they were trained apart")
     # What is not a tensor comes from the module, and a sparse tensor is never trained.
-    state, sparse = module.state_dict(), {name for name, own in _tensors(module) if own.is_sparse}
+    state = module.state_dict()
+    sparse = {name for name, own in _tensors(module) if own.layout != torch.strided}
     state.update({name: tensor for name, tensor in tensors.items() if name not in sparse})
     module.load_state_dict(state)
-    return ready(module)
 
 
 def _take_dtypes(module: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """A run in float64 converts the whole module, with the buffers that are not stored."""
+    """Give each tensor the stored one's dtype, and memory that can be written.
+
+    A run in float64 converts the whole module, so then the buffers that are not stored follow too.
+    """
     stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     if stored == {torch.float64} and any(p.dtype != torch.float64 for p in module.parameters()):
         module.double()
     for name, own in _tensors(module):
         if own.layout == torch.strided:
             data = own.data.to(tensors[name].dtype)
-            own.data = data.clone() if 0 in data.stride() else data  # as `expand` leaves it
+            own.data = data.clone() if 0 in data.stride() else data  # `expand` gives a stride of 0
 
 
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """The tensors of its `state_dict`: the module's very own, so a tied one is there twice."""
+    """Return the module's own tensors under their `state_dict` names. A tied one has several."""
     state = module.state_dict(keep_vars=True)
     return [(name, own) for name, own in state.items() if isinstance(own, Tensor)]
