@@ -183,11 +183,12 @@ def test_closures_share_a_variable_with_each_other_and_not_with_the_original():
 
 
 def test_what_is_no_part_of_the_module_is_shared_and_left_as_it_was():
-    module, log = nn.Linear(1, 1), []
+    module, entry = nn.Linear(1, 1), in_a_closure(0)
+    log = [entry]
     owner = SimpleNamespace(module=module, log=log, find=in_a_closure(module))
     module.logger, module.logs = logging.getLogger("a module's"), lambda: (log, owner.log)
     twin = copied(module)
-    assert [found is log for found in twin.logs()] == [True, True]
+    assert ([found is log for found in twin.logs()], log) == ([True, True], [entry])
     assert (owner.module, owner.find(), twin.logger) == (module, module, module.logger)
 
 
