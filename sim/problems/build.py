@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -134,9 +135,7 @@ def _fit(
         return made.double() if dtype == torch.float64 and not _is_double(made) else made
 
     # A factory that asks for the shape builds on what it is told, and has been told an image's.
-    told = factory is not None and not inspect.signature(factory).parameters.keys().isdisjoint(
-        _SHAPE
-    )
+    told = factory is not None and not _parameters(factory).keys().isdisjoint(_SHAPE)
     return fit(make, data, told or data.are_pixels, own_loss=model.loss is not None)
 
 
@@ -175,7 +174,7 @@ def _with_sizes(
         **dict.fromkeys(["features", "in_features", "num_features"], math.prod(shape)),
         **dict.fromkeys(["classes", "num_classes"], classes),
     }
-    parameters = inspect.signature(factory).parameters
+    parameters = _parameters(factory)
     for name, parameter in parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name not in sizes and parameter.default is parameter.empty and not variadic:
@@ -184,3 +183,12 @@ def _with_sizes(
                 f"{', '.join(sizes)}."
             )
     return partial(factory, **{name: size for name, size in sizes.items() if name in parameters})
+
+
+def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations are not evaluated, since they may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(factory, annotation_format=Format.STRING).parameters
+    return inspect.signature(factory).parameters

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+import sys
 
 import numpy as np
 import pandas as pd
@@ -427,3 +428,11 @@ def test_tf32_is_off_during_a_run_only():
     with full_precision():
         assert convolutions.fp32_precision == "ieee"
     assert convolutions.fp32_precision == "tf32"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_factorys_annotations_may_name_what_is_not_imported(rows, tmp_path):
+    text = "from torch import nn\ndef make(classes: Count) -> Net: return nn.Linear(4, classes)"
+    (tmp_path / "model.py").write_text(text)
+    trained = fedbound.train(rows, f"{tmp_path / 'model.py'}:make", rounds=1, **PLAIN)
+    assert trained.model.out_features == 3
