@@ -94,6 +94,8 @@ class CellReader:
     def numbers(self, column: Column, known_mark: str | None) -> NDArray[np.float64]:
         """Return the values of a column of trimmed text, in which true is 1 and false is 0."""
         cells, known = column.cells, self._decimal or known_mark
+        if known == "." and (plain := numerals.plain_values(cells)) is not None:
+            return plain  # nothing is in doubt
         mark = known or self._usual
         fits, other = cell_marks(column), numerals.OTHER[mark]
         own, others = fits[mark], fits[other] & ~fits[mark]

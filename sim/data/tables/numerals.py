@@ -43,7 +43,8 @@ def _matches(cells: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
     return pc.match_substring_regex(cells, pattern).to_numpy()
 
 
-def _plain(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
+def plain_values(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
+    """Return the values if all cells are written as a program would, and else None."""
     with suppress(pa.ArrowInvalid):
         cells[:_GLANCE].cast(pa.float64())
         return cells.cast(pa.float64()).to_numpy()
@@ -53,7 +54,7 @@ def _plain(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
 def possible_marks(cells: pa.ChunkedArray, allowed: Collection[str]) -> set[str]:
     """The decimal marks under which every cell is a number. 1.234 allows both."""
 
-    plain = _plain(cells) is not None
+    plain = plain_values(cells) is not None
     if plain and first_marked(cells[:_GLANCE], ".") is None and first_marked(cells, ".") is None:
         return set(allowed)
 
@@ -70,7 +71,7 @@ def usual_mark(separator: str) -> str:
 
 def fitting(cells: pa.ChunkedArray) -> dict[str, NDArray[np.bool_]]:
     """Return, for each decimal mark, which cells are numbers under it."""
-    if (values := _plain(cells)) is not None and np.isfinite(values).all():
+    if (values := plain_values(cells)) is not None and np.isfinite(values).all():
         return {".": np.ones(len(cells), bool), ",": _matches(cells, _pattern(","))}
     return {mark: _matches(cells, _pattern(mark)) for mark in MARKS}
 
@@ -84,7 +85,7 @@ def parse(cells: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:
     """For cells that `mark` is possible for."""
     if mark == ",":
         cells = pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
-    if (values := _plain(cells)) is not None:
+    if (values := plain_values(cells)) is not None:
         return values
     bare = pc.replace_substring_regex(cells, f"[,{_GAPS}]", "")
     return pc.replace_substring(bare, "−", "-").cast(pa.float64()).to_numpy()
