@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import signal
+import tomllib
 import zlib
 from contextlib import contextmanager
 from functools import cache
@@ -80,7 +81,9 @@ def assert_runs_or_is_refused(folder, text):
         assert "overflowed" in result.stderr.splitlines()[-1]
     else:
         event("refused")
-        assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1), result.stderr
+        reason, _, keys = result.stderr.partition("\n")
+        assert (result.exit_code, reason[:7]) == (2, "error: "), result.stderr
+        assert tomllib.loads(keys).keys() <= {"data", "model"}  # those to declare, if any
         assert "run.toml" in result.stderr
 
 

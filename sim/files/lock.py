@@ -27,6 +27,8 @@ def locked(folder: Path) -> Iterator[None]:
             f"{folder} is being written by another process. Wait for it, or choose another folder."
         ) from None
     try:
+        for draft in folder.glob(DRAFTS):  # of a writer that was killed
+            draft.unlink(missing_ok=True)
         yield
     finally:
         lock.release()
@@ -56,9 +58,9 @@ def new_folder(folder: Path | None, *written: str) -> Iterator[None]:
     if not (folder / _LOCK).exists() and not marker.exists():
         require_unused(folder)  # before the lock, which would add a file to someone's folder
     with locked(folder):
-        _clear_unfinished(folder)
-        marker.write_text("\n".join(written))
         try:
+            _clear_unfinished(folder)
+            marker.write_text("\n".join(written))
             yield
             marker.unlink()
         finally:
@@ -76,7 +78,7 @@ def _clear_unfinished(folder: Path) -> None:
     marker, found = folder / _UNFINISHED, _contents(folder)
     patterns = [_UNFINISHED, *marker.read_text().split()] if marker in found else []
     if all(any(map(path.match, patterns)) for path in found):
-        for path in *(found - {marker}), *folder.glob(DRAFTS), *(found & {marker}):
+        for path in *(found - {marker}), *(found & {marker}):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     require_unused(folder)
 

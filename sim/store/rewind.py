@@ -50,7 +50,7 @@ def drop_later_parts(folder: Path, rounds_done: int) -> None:
         for path in reversed(part_paths(folder, table)):
             if _number(path) >= rounds_done:
                 path.unlink()
-    for draft in *folder.glob(DRAFTS), *folder.glob(f"*.parquet/{DRAFTS}"):
+    for draft in folder.glob(f"*.parquet/{DRAFTS}"):
         draft.unlink()
 
 

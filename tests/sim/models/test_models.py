@@ -276,7 +276,10 @@ def test_a_dataframe_gives_tables_a_model_and_the_names_to_read_them(rows):
     [
         ({"clip_nrom": 1}, "Did you mean clip_norm"),
         ({"cohort_size": 6}, "only 5 clients"),
-        ({"data": (np.full((8, 1), 1e300), [0, 1] * 4), "clients": 5}, "too large for float32"),
+        (
+            {"data": (np.full((8, 1), 1e300), [0, 1] * 4), "clients": 5, "scale": "none"},
+            "too large for float32",
+        ),
         ({"data": [np.ones((4, 1))]}, r"Give \(x, y\)"),
         ({"data": None}, "Give a DataFrame"),
         ({"model": Recurrent(), "engine": "vmap"}, "cannot be batched"),

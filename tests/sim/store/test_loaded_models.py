@@ -158,5 +158,6 @@ def test_another_module_does_not_fit(other, tmp_path):
 )
 def test_a_built_in_kind_is_loaded_layer_for_layer(kind, keys, tmp_path):
     x = X.repeat(1, 9).to(getattr(torch, keys.get("dtype", "float32")))
+    keys = keys | ({} if kind == "linear" else {"classes": range(4)})
     trained, folder = released(tmp_path, kind, x, **keys)
     assert_alike(fedbound.load(folder).module, trained, x)
