@@ -12,6 +12,7 @@ from fedbound.analysis.diagnosis.predictions import estimated
 from fedbound.checks.judging.stored import measured_rows
 from fedbound.sim.store.folder import RunFolder
 
+_FEWEST_MEASURED = 10  # rounds
 _MEASURED = theory.SMOOTH, theory.SHARP_STEP
 _BOUNDED = *_MEASURED, theory.BOUNDED_BELOW
 _ASSUMED = {
@@ -25,6 +26,21 @@ class Sharp(NamedTuple):
     table: pd.DataFrame  # for each prefix: `round`, `observed`, and each form that applies
     terms: dict[str, float]  # of `explained`, over the whole run
     unmet: dict[str, str]  # why each other form does not apply
+
+
+def too_sparse(run: RunFolder) -> str:
+    """Return why the measured rounds cannot stand for a mean over the run, or "" if they can.
+
+    The first round is always measured, and has the largest gradient. Among a few it would outweigh
+    the rest, and make a true bound look broken.
+    """
+    measured, rounds = measured_rows(run)["round"].nunique(), len(run.tables.rounds)
+    if measured >= min(_FEWEST_MEASURED, rounds / 2):
+        return ""
+    return (
+        f"The bounds are on a mean over all {rounds:,} rounds, and only {measured} of them "
+        "measured every client. To draw them, set measure_every = 1."
+    )
 
 
 def sharp(run: RunFolder, s: theory.Setting) -> Sharp:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from fedbound import theory
 from fedbound.analysis.diagnosis import predictions
-from fedbound.analysis.diagnosis.sharp import sharp
+from fedbound.analysis.diagnosis.sharp import sharp, too_sparse
 from fedbound.analysis.figures.illustration import Illustration
 from fedbound.analysis.figures.plotting import (
     BLUE,
@@ -131,6 +131,8 @@ def bounds_figure(run: RunFolder, s: theory.Setting) -> Illustration:
     if table.empty:
         why = "The bounds need rounds that measure every client, and this run has none"
         return Illustration(title, None, f"{why}. To draw them, set measure_every = 1.")
+    if why := too_sparse(run):
+        return Illustration(title, None, why)
     means = predictions.mean_by_round(table)
     last, estimated = means.iloc[-1], predictions.estimated(run)
     # An estimate has the curvature that the run met in place of L_f, and assumes nothing of L.

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from fedbound import theory
 from fedbound.analysis.diagnosis import predictions
 from fedbound.analysis.diagnosis.diagnose import NAMES, Diagnosis, diagnose
-from fedbound.analysis.diagnosis.sharp import sharp
+from fedbound.analysis.diagnosis.sharp import sharp, too_sparse
 from fedbound.analysis.figures.convergence import TERM_COLORS
 from fedbound.analysis.figures.illustration import Illustration
 from fedbound.analysis.figures.plotting import BLUE, GREY, ORANGE, by_round, log_scale, two_panels
@@ -67,6 +67,8 @@ def sharp_table(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     (table, terms, unmet), title = sharp(run, s), "The run explained, and predicted"
     if table.empty:
         return []
+    if why := too_sparse(run):
+        return [Illustration(title, None, why)]
     if "explained" in unmet:
         why = f"The sharper theorem does not apply: it {unmet['explained']}."
         return [Illustration(title, None, why)]

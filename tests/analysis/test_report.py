@@ -220,3 +220,9 @@ def test_a_run_without_one_of_the_later_columns_has_a_report(tmp_path):
     part = tmp_path / "rounds.parquet" / "part-0000000.parquet"
     pd.read_parquet(part).drop(columns="noiseless_slope").to_parquet(part)
     assert "What holds the run back" in fedbound.report(tmp_path).read_text(encoding="utf-8")
+
+
+def test_a_few_measured_rounds_are_not_passed_off_as_a_mean_over_the_run(tmp_path):
+    page = fedbound.report(fedbound.run(digits(rounds=40, measure_every=20), tmp_path)).read_text()
+    assert page.count("only 2 of them measured every client") == 2
+    assert "Averaged over the run" not in page
