@@ -1,4 +1,4 @@
-"""Small instances that have broken printed bounds in narrow regions, which a search can miss.
+"""Small instances that have broken bounds in narrow regions, which a search can miss.
 
 Every claim that the search leaves standing is tried on those that meet its assumptions.
 """
@@ -16,7 +16,7 @@ from fedbound.sim.config.file import parse_config
 from fedbound.sim.config.run import Config
 
 
-def _huber(objective: dict[str, Any], cohort: int, **protocol: float) -> Config:
+def _huber(objective: dict[str, Any], cohort: int, **protocol: Any) -> Config:
     """By default one round of Huber clients, without noise."""
     plain = {"rounds": 1, "cohort_size": cohort, "sampling": "fixed", "noise_multiplier": 0}
     tables = {"objective": {"shape": "huber", **objective}, "protocol": plain | protocol}
@@ -39,12 +39,16 @@ _LOPSIDED: dict[str, Any] = {
 _LOPSIDED |= {"tilts": [[-8]], "start": [0], "gradient_noise": [1]}
 _TILTED = {"shape": "quadratic", "weights": [[1], [1]], "tilts": [[1], [-1]], "start": [0]}
 _CONCAVE = {"weights": [[-1]], "ridge": 0.5, "start": [0], "gradient_noise": [1]}
+_STRAIGHT = {"weights": [[1]], "start": [10]}  # this far from the minimum, the loss is linear
+_PULLED: dict[str, Any] = {"blur": 128, "blur_gate": "always", "clip_norm": NO_CLIP}
 _CLASSICS = [
     _overshoot(8, 1 / 16, 96),
     _overshoot(17, 1 / 64, 544),
     # BLUR's gate opens for the client that opposes the others; and partway through a round.
     _huber(_OPPOSED, 3, local_steps=2, local_lr=1 / 48, blur=24, clip_norm=5 / 96),
     _huber({"weights": [[1]]}, 1, local_steps=3, local_lr=1 / 24, blur=12, clip_norm=1 / 48),
+    # The gradient is constant and nothing is clipped, so BLUR's pull is all of the bias.
+    _huber(_STRAIGHT, 1, local_steps=4, local_lr=1 / 256, **_PULLED),
     # From x*, noise drifts toward the flatter side; and stale control variates move the model.
     _huber(_LOPSIDED, 1, local_steps=8, local_lr=2**18, clip_norm=NO_CLIP),
     _huber(_TILTED, 1, rounds=7, local_lr=2**-12, clip_norm=NO_CLIP, control_variates=True),

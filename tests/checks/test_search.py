@@ -112,6 +112,14 @@ def test_the_narrowest_findings_do_not_hang_on_a_seed(name):
     assert broken_classic(CLAIMS["eq22"]) is None
 
 
+@pytest.mark.parametrize("name", ["bias bound: blur halved", "Eq. 22: BLUR's term dropped"])
+def test_a_bound_that_neglects_the_pull_is_broken_on_any_seed(name):
+    bound = CLAIMS[FAULTS[name].try_first]
+    assert broken_classic(bound) is None
+    with planted(FAULTS[name]):
+        assert broken_classic(bound)[1].outcome == "broken"
+
+
 def test_amplified_noise_breaks_the_printed_split_and_not_its_repair():
     claims = fedbound.ledger("cfedavg")
     assert broken_classic(claims["cfedavg-eq12"])[1].outcome == "broken"
