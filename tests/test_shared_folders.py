@@ -76,6 +76,24 @@ def test_a_retry_clears_what_a_killed_job_left_and_nothing_else(run, tmp_path):
     assert len(list(tmp_path.iterdir())) == 4
 
 
+def test_a_retry_keeps_a_run_that_was_put_beside_the_failed_jobs_own(tmp_path, monkeypatch):
+    def failing(*_):
+        (tmp_path / "runs" / "digits").mkdir(parents=True)
+        (tmp_path / "runs" / "digits" / "config.toml").write_text("half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fedbound._verify_job.Verification.search", failing)
+    with pytest.raises(KeyboardInterrupt):
+        fedbound.verify(tmp_path, only=["eq16"])
+    monkeypatch.undo()
+    (mine := tmp_path / "runs" / "mine.txt").write_text("notes")
+    assert_refused(command("verify", "--only", "eq16", "--out", tmp_path), "never overwritten")
+    assert mine.read_text() == "notes"
+    mine.unlink()
+    assert fedbound.verify(tmp_path, only=["eq16"]).ok
+    assert not (tmp_path / "runs").exists()
+
+
 def test_writers_of_one_file_leave_one_of_their_versions_whole(tmp_path):
     versions = [bytes([k]) * 10**5 for k in range(40)]
     with ThreadPoolExecutor(8) as pool:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
 
@@ -48,8 +49,8 @@ def require_unused(folder: Path) -> None:
 def new_folder(folder: Path | None, *written: str) -> Iterator[None]:
     """Hold an unused folder for a job that cannot be resumed. With no folder, do nothing.
 
-    `written` are the names, or glob patterns, of all that the job puts into the folder. If the job
-    fails or is killed, the next one deletes those and nothing else, and so can start afresh.
+    `written` are the relative paths, or glob patterns, of the files and whole subfolders that the
+    job makes. If it fails or is killed, the next job deletes those and nothing else.
     """
     if folder is None:
         yield
@@ -77,7 +78,14 @@ def _clear_unfinished(folder: Path) -> None:
     """Delete what a job that did not finish left behind, unless anything else is there too."""
     marker, found = folder / _UNFINISHED, _contents(folder)
     patterns = [_UNFINISHED, *marker.read_text().split()] if marker in found else []
-    if all(any(map(path.match, patterns)) for path in found):
+
+    def is_the_jobs(path: Path) -> bool:
+        name = path.relative_to(folder).as_posix()
+        if path.is_dir() and any(pattern.startswith(f"{name}/") for pattern in patterns):
+            return all(map(is_the_jobs, path.iterdir()))
+        return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    if all(map(is_the_jobs, found)):
         for path in *(found - {marker}), *(found & {marker}):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     require_unused(folder)

@@ -132,7 +132,8 @@ def verify(
     folder = None if out is None else Path(out)
     whole = claims is None and only is None and chosen[0].paper == FIRST_PAPER
     workers = workers or (None if claims is None else 1)
-    with new_folder(folder, "verdicts.json", "report.html", "counterexamples", "worked", "runs"):
+    written = "verdicts.json", "report.html", "counterexamples", "worked", "runs/digits"
+    with new_folder(folder, *written):
         with _workers_for(len(chosen), workers, scheduler, progress) as pool:
             from fedbound._verify_job import Verification
 
