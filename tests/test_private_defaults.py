@@ -358,3 +358,21 @@ def test_labels_that_differ_only_in_case_are_joined_or_kept_apart_as_declared(se
         fedbound.train(frame, **BRIEF, **seed)
     for classes in ["no", "yes"], ["no", "yes", "Yes"]:
         assert fedbound.train(frame, classes=classes, **BRIEF, **seed).class_names == classes
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+@pytest.mark.parametrize("kind", [float, int])
+def test_large_labels_of_arrays_are_scaled_when_the_task_is_found_to_be_a_regression(seed, kind):
+    x = np.random.default_rng(0).normal(size=(3000, 2))
+    y = (3e5 + 5e4 * (x[:, 0] - x[:, 1])).astype(kind)
+    keys = RUN | {"local_lr": 0.02, "cohort_size": 1000}
+    trained = fedbound.train((x, y, np.arange(3000)), "mlp", **keys, **seed)
+    assert np.mean((trained.predictor.predict(x) - y) ** 2) < 0.2 * y.var()
+
+
+@pytest.mark.parametrize("seed", [{}, {"seed": 0}])
+@pytest.mark.parametrize("classes", [[200, 404], ["no", "yes"], [b"no", b"yes"]])
+def test_classes_with_large_numbers_are_no_reason_to_scale(seed, classes):
+    rows = np.ones((600, 1)), np.resize(classes, 600), np.arange(600)
+    notes = fedbound.train(rows, "mlp", **BRIEF, **seed).notes
+    assert not any("Standardised" in note for note in notes)

@@ -25,7 +25,7 @@ from fedbound.sim.data.labels import (
 )
 from fedbound.sim.data.names import as_declared
 from fedbound.sim.data.preprocessing import Feature
-from fedbound.sim.data.sizes import is_raw
+from fedbound.sim.data.sizes import tasks_to_scale
 from fedbound.sim.data.source import (
     Coded,
     Integers,
@@ -262,7 +262,7 @@ def _federation(
         and not stated_task(source.labels, spec, model)
     ):
         require_clear_task(flat, source.train_rows, voters)
-    source = replace(source, is_raw=is_raw(source, spec, model, voters))
+    source = replace(source, tasks_to_scale=tasks_to_scale(source, spec, model, voters))
     if surveyor is not None and voters is not None:
         survey = surveyor(source, flat, voters, notes)
     rows, columns = _features(source, spec, survey, notes)
@@ -301,7 +301,7 @@ def _federation(
         label_names=spelt,
         survey=survey,
         separator=source.labels.separator,
-        is_raw=source.is_raw,
+        is_raw=source.is_raw(regression=not names),
         declares_classes=bool(spec.classes),
         byte_images=byte_images,
         are_pixels=byte_images and not in_memory(spec.source),

@@ -66,7 +66,12 @@ class Source:
     has_test_split: bool = False  # even an empty one
     # How its parts differ, if they are brought to a form that one user's part could decide.
     uneven: str = ""
-    is_raw: bool = False  # whether a built-in model needs its columns scaled
+    # The tasks for which a built-in model needs its columns scaled.
+    tasks_to_scale: set[str] = field(default_factory=set)
+
+    def is_raw(self, regression: bool) -> bool:
+        """Whether a built-in model needs its columns scaled, once the task is known."""
+        return ("regression" if regression else "classification") in self.tasks_to_scale
 
     @property
     def train_rows(self) -> int:

@@ -79,11 +79,14 @@ def take_survey(
     )
     task, classes = stated_task(given, spec, model), [*map(tidy, spec.classes or ())]
     regression = vote_on_task(poll, labels) if task is None else task == "regression"
+    may_scale = budget.may_scale(spec, model, source.is_raw(regression))
+    if not (may_scale or spec.missing == "impute"):
+        steps.pop("statistics", None)  # which leaves its share to the classes
     if not (regression or classes):
         classes = select_classes(poll, labels, model.is_own)
     left = 1 - (curator.spent if curator else 0)
     scales = False
-    if budget.may_scale(spec, model, source.is_raw):
+    if may_scale:
         scaled_label = labels if regression and model.loss is None else None
         sigma_left = sigma / math.sqrt(left) if sigma and "statistics" in steps else math.inf
         scales = decide_on_scaling(poll, source, features, scaled_label, spec, sigma_left, clients)
@@ -133,6 +136,7 @@ def _steps(
         mark = None if spec.decimal else usual_mark(labels.cells.separator)
         plain = [holds_plain_numbers(column, owners, mark) for column in untyped]
         types = not all(plain) or (label is not None and not spec.decimal)
+    may_scale = budget.may_scale(spec, model, bool(source.tasks_to_scale))
     wanted = {
         "colour": bool(columns) and not flat and not spec.image_channels,
         "types": types,
@@ -140,7 +144,7 @@ def _steps(
         "categories": flat and any((types or c.is_category) and not c.declared for c in columns),
         "task": task is None,
         "classes": task != "regression" and not spec.classes,
-        "statistics": budget.may_scale(spec, model, source.is_raw) or spec.missing == "impute",
+        "statistics": may_scale or spec.missing == "impute",
     }
     return {step: weight for step, weight in _WEIGHTS.items() if wanted[step]}
 
