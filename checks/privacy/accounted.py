@@ -4,7 +4,7 @@ import math
 from dataclasses import fields
 from typing import Any
 
-from fedbound.checks.privacy.target import NOTHING, Upfront, meeting_target
+from fedbound.checks.privacy.target import NO_SURVEY, Upfront, meeting_target
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.rules import Release, overrides
 from fedbound.sim.config.assemble import method_of
@@ -96,7 +96,7 @@ def mechanism_of(
         return bare, str(reason)
 
 
-def calibrated(config: Config, clients: int, upfront: Upfront = NOTHING) -> Config:
+def calibrated(config: Config, clients: int, upfront: Upfront = NO_SURVEY) -> Config:
     """The config with the noise multiplier that meets its `target_epsilon` in place of that."""
     protocol = config.protocol
     if protocol.target_epsilon is None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fedbound.checks.privacy.accounted import calibrated, mechanism_of
-from fedbound.checks.privacy.target import Upfront
+from fedbound.checks.privacy.target import NO_SURVEY, Upfront
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.algorithm.secret import Secret
@@ -67,7 +67,7 @@ def settled(config: Config, problem: Problem) -> Config:
 
 def _upfront(problem: Problem) -> Upfront:
     survey = problem.survey
-    return Upfront.of(survey.count_epsilon, survey.selection_delta) if survey else Upfront()
+    return Upfront.of(survey.count_epsilon, survey.selection_delta) if survey else NO_SURVEY
 
 
 def _mechanism(method: Method, problem: Problem) -> tuple[Mechanism, str]:

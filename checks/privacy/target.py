@@ -25,11 +25,11 @@ class Upfront(NamedTuple):
         return math.nextafter(budget - self.epsilon, 0) if self.epsilon else budget
 
 
-NOTHING = Upfront()
+NO_SURVEY = Upfront()
 
 
 def meeting_target(
-    mechanism: Mechanism, protocol: Protocol, upfront: Upfront = NOTHING
+    mechanism: Mechanism, protocol: Protocol, upfront: Upfront = NO_SURVEY
 ) -> Mechanism:
     """Return the mechanism with the least noise that meets the protocol's target, if it has one."""
     if protocol.target_epsilon is None:

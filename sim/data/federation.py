@@ -100,6 +100,11 @@ class Federation:
     def with_notes(self, *notes: str) -> "Federation":
         return replace(self, notes=list(dict.fromkeys([*self.notes, *notes])))
 
+    @property
+    def owners(self) -> Integers:
+        """The client of each training row."""
+        return np.arange(len(self.counts)).repeat(self.counts)
+
     def with_classes(self, names: list[str]) -> "Federation":
         """Number the labels by their places among these classes, and leave out all others.
 
@@ -119,7 +124,7 @@ class Federation:
         return data._labelled() if data.labels.ndim == 1 else data
 
     def _note_on_lost(self, lost: NDArray[np.bool_]) -> str:
-        owners = np.arange(len(self.counts)).repeat(self.counts)
+        owners = self.owners
         shares = lost.reshape(len(lost), -1).mean(1) / self.counts[owners]
         names = listed([self.label_names[k] for k in np.unique(self.labels[lost])], 4)
         if shares.sum() > COMMON * len(self.counts):
@@ -254,13 +259,9 @@ def _federation(
                 "of a private model."
             )
         voters = np.unique(source.clients.codes[: source.train_rows], return_inverse=True)[1]
-    may_be_classes = stated_task(source.labels, spec, model) != "regression"
-    flat = flat_labels(source.labels, may_be_classes, voters, notes)
-    if (
-        isinstance(source.features, list)
-        and model.kind == "mlp"
-        and not stated_task(source.labels, spec, model)
-    ):
+    task = stated_task(source.labels, spec, model)
+    flat = flat_labels(source.labels, task != "regression", voters, notes)
+    if isinstance(source.features, list) and model.kind == "mlp" and task is None:
         require_clear_task(flat, source.train_rows, voters)
     source = replace(source, tasks_to_scale=tasks_to_scale(source, spec, model, voters))
     if surveyor is not None and voters is not None:

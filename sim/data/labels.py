@@ -137,19 +137,21 @@ def read_labels(
             f"{spec.source}: every row has the label {listed(names) or IGNORED}. Give two "
             "classes or more, and check data.label_column if this is a table."
         )
-    tested = Column("", given.values, given.where, is_category=True).at(
-        np.arange(count, len(given.values))
-    )
-    codes = np.full(len(tested.cells), -1)  # the last name, which is empty
-    others, codes[~tested.gaps()] = coded(
-        (own := tested.at(np.flatnonzero(~tested.gaps()))).cells, own.row_place
-    )
-    every = [*found.names, *others, ""]
-    values = np.concatenate(
-        [found.codes, np.where(codes < 0, len(others), codes) + len(found.names)]
-    )
+    tested = _test_labels(given, count)
+    values = np.concatenate([found.codes, tested.codes + len(found.names)])
     are_text = _are_text(training, found, names if survey else None)
-    return Labels(values.reshape(flat.shape), every, names, are_text)
+    return Labels(values.reshape(flat.shape), [*found.names, *tested.names], names, are_text)
+
+
+def _test_labels(given: LabelCells, start: int) -> Coded:
+    """Return the labels from `start` on. A missing one gets the last name, which is empty."""
+    every = Column("", given.values, given.where, is_category=True)
+    tested = every.at(np.arange(start, len(given.values)))
+    labelled = tested.at(filled := np.flatnonzero(~tested.gaps()))
+    found = coded(labelled.cells, labelled.row_place)
+    codes = np.full(len(tested.cells), len(found.names))
+    codes[filled] = found.codes
+    return Coded([*found.names, ""], codes)
 
 
 def plain_names(given: LabelCells, per_row: int) -> Coded:
@@ -214,11 +216,10 @@ def require_clear_task(flat: Flat, train_rows: int, owners: Integers | None) -> 
     ):
         return
     distinct = np.unique(values) if (values := _values(cells)) is not None else np.empty(0)
-    if len(distinct) > _SURELY_CLASSES and not 0 <= distinct[0] <= distinct[-1] <= 1.1 * len(
-        distinct
-    ):
+    count = len(distinct)
+    if count > _SURELY_CLASSES and not 0 <= distinct[0] <= distinct[-1] <= 1.1 * count:
         raise InputError(
-            f"{flat.cells.where(0)}: the labels are {len(distinct):,} whole numbers from "
+            f"{flat.cells.where(0)}: the labels are {count:,} whole numbers from "
             f"{distinct[0]:.15g} to {distinct[-1]:.15g}, which may be measurements or classes. Set "
             'model.task to "regression" or "classification".'
         )

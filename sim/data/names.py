@@ -57,9 +57,8 @@ def as_cells(values: Any) -> tuple[pa.ChunkedArray, Flags | None]:
     among them renames nothing.
     """
     kinds = set()
-    if (
-        str(getattr(values, "dtype", "object")) == "object"
-    ):  # Arrow would give all the first one's type
+    # Arrow would give all the objects the first one's type.
+    if str(getattr(values, "dtype", "object")) == "object":
         kinds = {_kind(own) for own in set(map(type, values))} - {None}
         if len(kinds) > 1:  # a NaN is a gap, and no number
             filled = (v for v in values if not (isinstance(v, float) and math.isnan(v)))
@@ -67,9 +66,8 @@ def as_cells(values: Any) -> tuple[pa.ChunkedArray, Flags | None]:
     if len(kinds) < 2:
         with suppress(pa.ArrowException, OverflowError, TypeError):
             column = pa.array(values, from_pandas=True)
-            return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array(
-                [column]
-            ), None
+            chunked = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+            return chunked, None
     texts = [_spelt(value) for value in values]
     converted = [
         not (text is None or isinstance(v, str)) for v, text in zip(values, texts, strict=True)

@@ -120,9 +120,8 @@ def _are_whole(data: Federation) -> bool:
         [(rows != np.round(rows)).any(tuple(range(1, rows.ndim))) for rows in data.all_features]
     )
     if data.survey is not None:
-        owners = np.arange(len(data.counts)).repeat(data.counts)
         what = "a row has a fraction, where the model takes whole numbers"
-        require_several(fractional, owners, lambda _: "the features", what)
+        require_several(fractional, data.owners, lambda _: "the features", what)
     return not fractional.any()
 
 

@@ -48,7 +48,7 @@ class Pilot:
         self.clients = max(1, round(users * left))  # N
         # The full run's test rows, for each that is scored here. 0 if it has no others.
         self.test_size = self._shares[0] * users / size
-        self._owners = np.arange(size).repeat(data.counts)
+        self._owners = data.owners
         self._order = generator(config.seed, 0, Purpose.POPULATION).permutation(size)
 
     def folds(self, config: Config) -> Iterator[Fold]:

@@ -72,8 +72,7 @@ class _Columns(NamedTuple):
         if with_label:
             values = np.column_stack([values, data.labels.reshape(len(values), -1)])
             names += [data.label_name] * data.classes
-        owners = np.arange(len(data.counts)).repeat(data.counts)
-        return cls(places, names, values, values[typical_rows(owners)])
+        return cls(places, names, values, values[typical_rows(data.owners)])
 
 
 def may_scale(config: Config, data: Federation) -> bool:

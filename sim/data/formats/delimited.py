@@ -144,9 +144,8 @@ class _Parser:
             )
 
     def _regular(self, text: str, width: int) -> list[pa.Array] | None:
-        if (
-            self._separator in (" ", _NONE) or ' "' in text
-        ):  # Arrow would keep those quotation marks
+        # Arrow would keep a quotation mark that follows a space.
+        if self._separator in (" ", _NONE) or ' "' in text:
             return None
         keys, content = [str(k) for k in range(width)], text.encode()
         try:

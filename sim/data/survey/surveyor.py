@@ -157,13 +157,10 @@ def _noise(
     spec, rows = config.data, source.features
     if not steps or spec.statistics_noise is not None:
         return spec.statistics_noise if steps else None
-    width = (
-        len(rows)
-        if isinstance(rows, list)
-        else math.prod(rows.shape[1:])
-        if "statistics" in steps
-        else 1
-    )
+    if isinstance(rows, list):
+        width = len(rows)
+    else:  # only the statistics ask about an array's columns
+        width = math.prod(rows.shape[1:]) if "statistics" in steps else 1
     ample = _AMPLE[next(step for step in _AMPLE if step in steps or not step)]
     bearable = users / (ample * math.sqrt(width))
     if in_memory((config.model or Model()).kind) and steps.keys() <= {"task", "classes"}:

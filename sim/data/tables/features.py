@@ -19,7 +19,6 @@ from fedbound.sim.data.tables.marks import CellReader, found_marks
 from fedbound.sim.errors import InputError
 
 UNDECLARED = "Gave no feature to the undeclared values"
-EMPTY = "Left out column {}, which is empty."
 COUNTER = (
     "Left out column {}, which looks like row numbers or ids; name it in data.feature_columns to "
     "use it."
@@ -29,7 +28,7 @@ COUNTER = (
 def informative(column: Column, train_rows: int, notes: list[str]) -> bool:
     """Whether a column is neither empty nor a row counter, going by all its rows."""
     if is_blank(column.cells):
-        notes.append(EMPTY.format(quoted(column.name)))
+        notes.append(f"Left out column {quoted(column.name)}, which is empty.")
     elif not column.is_category and is_counter(column, train_rows):
         notes.append(COUNTER.format(quoted(column.name)))
     else:

@@ -51,9 +51,8 @@ def found_marks(
         _require_evidence(columns, options, usual)
     if commas := [c.name for c, marks in zip(columns, options, strict=True) if marks == {","}]:
         notes.append(f"Read the comma as the decimal mark in {listed(commas)}.")
-    return [min(marks, default=None) for marks in options], min(certain) if len(
-        certain
-    ) == 1 else None
+    common = min(certain) if len(certain) == 1 else None
+    return [min(marks, default=None) for marks in options], common
 
 
 def _require_evidence(columns: list[Column], options: list[set[str]], usual: str) -> None:
