@@ -38,6 +38,7 @@ class Released(BaseModel):
     cohort_size: int
     sampling: str
     noise_multiplier: float
+    participation: list[str] = []  # in words: correlated noise, and limits on participation
     statistics_noise: float | None
     statistics_epsilon: float | None  # what they would cost alone; `epsilon` includes them
     taken_as_public: list[str]  # none of it comes from the rows
@@ -118,6 +119,7 @@ def _guarantee(config: Config, summary: Summary) -> Released:
         cohort_size=config.protocol.cohort_size,
         sampling=config.protocol.sampling,
         noise_multiplier=config.protocol.sigma,
+        participation=list(coverage.participation(config.protocol)),
         statistics_noise=summary.statistics_noise,
         statistics_epsilon=summary.statistics_epsilon,
         taken_as_public=[_DECLARED, *["the starting model"] * is_own],
@@ -156,7 +158,7 @@ def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
         "",
         f"- Training: {g.rounds:,} rounds, with {g.sampling} cohorts of {g.cohort_size:,} and a "
         f"noise multiplier of {g.noise_multiplier:g}.",
-        *[f"- {line}" for line in coverage.before_the_rounds(summary)],
+        *[f"- {line}" for line in (*g.participation, *coverage.before_the_rounds(summary))],
         f"- Declared by its author, and so public: {_escaped('; '.join(g.taken_as_public))}.",
         "- Other runs on the same data, and tuning on it, are not counted.",
         "- There are no measures of accuracy here, since they would not be private.",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from fedbound.checks.judging.results import Result, Verdicts
-from fedbound.checks.privacy.audit.result import Audit
+from fedbound.checks.privacy.audit.result import Audit, Finding
 from fedbound.sim.store.folder import Summary
 
 FINDINGS = {
@@ -230,13 +230,15 @@ def privacy(summary: Summary) -> str:
     return text
 
 
-def audit(result: Audit) -> list[str]:
+def audit(result: Audit, listed: bool = True) -> list[str]:
+    """Return an audit in words, if `listed` with a line for each family of probes."""
     claimed = guarantee(result.epsilon_claimed, result.delta, result.adjacency, result.accountant)
     lines = [
         f"Claimed: {claimed}",
         f"Audited: ε ≥ {rounded(result.epsilon_lower, math.floor)} at that δ, with "
         f"{result.confidence:.1%} confidence, from {result.trials:,} trials a side",
         *(f"Note: {note}" for note in result.notes),
+        *(f"Family “{one.family}”: {_finding(one)}" for one in result.families if listed),
     ]
     if not result.violated:
         return [
@@ -244,15 +246,26 @@ def audit(result: Audit) -> list[str]:
             "No violation found. This is evidence, not proof: so many trials would probably show "
             f"noise that is {result.resolution:.0%} too low."
             + " Heavy noise hides other faults: audit the same code with a multiplier near 1 too."
-            * (result.noise_multiplier > 3),
+            * (result.noise_multiplier > 3 and result.rounds is None),
         ]
-    group = f" in each of {result.planted_clients} clients" * (result.planted_clients > 1)
-    return [
-        *lines,
-        f"VIOLATED, by {result.probe}{group}: an attack is right at least {result.hit_rate:.2%} "
-        f"of the time with at most {result.false_alarm_rate:.2%} false alarms, where the claim "
-        f"allows {result.allowed_hit_rate:.2%}.",
-    ]
+    return [*lines, f"VIOLATED, by {_attack(result)}."]
+
+
+def _finding(one: Finding) -> str:
+    if one.result == "violated":
+        return f"violated, by {_attack(one)}"
+    return one.result + f", since {one.probe}" * (one.result == "skipped")
+
+
+def _attack(one: Audit | Finding) -> str:
+    if not one.hit_rate:  # a sampler's fault is seen, and takes no attack
+        return one.probe
+    group = f" in each of {one.planted_clients} clients" * (one.planted_clients > 1)
+    return (
+        f"{one.probe}{group}: an attack is right at least {one.hit_rate:.2%} of the time with at "
+        f"most {one.false_alarm_rate:.2%} false alarms, where the claim allows "
+        f"{one.allowed_hit_rate:.2%}"
+    )
 
 
 def interval(value: float, margin: float, sign: str = "") -> str:

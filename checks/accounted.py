@@ -4,8 +4,10 @@ import math
 from dataclasses import fields
 from typing import Any
 
+from fedbound.checks.participation import Participation
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.rules import Release, overrides
+from fedbound.sim.noise.matrix import NoiseMatrix
 from fedbound.theory.privacy.accounting import Mechanism
 
 # A field that is not listed here may matter to privacy, for all that the accountant knows.
@@ -16,10 +18,12 @@ _ARGUED = {
         "example_clip_norm",  # as does this
         *("server_lr", "projection", "projection_shape", "name"),  # and these after the noise
         *("clip_norm", "schedules"),  # the noise scales with the bound
-        *("warm_start", "cohorts"),  # `account` refuses any but the usual
+        *("warm_start", "cohorts"),  # `account` refuses those with no argument
+        *("separation", "participations", "matrix"),  # these fix the sensitivity
         "noise_at",  # the sum has the same law
     },
     Release: {"bound", "offset", "norm", "noise_multiplier"},
+    NoiseMatrix: {"rounds", "weights", "decays", "unit_columns"},
 }
 _TRUSTED_RULES = "fedbound.sim.algorithm."  # each is built in, or shows a user's rule one client
 
@@ -32,7 +36,7 @@ def account(method: Method, clients: int, statistics_noise: float | None = None)
     """The method as an accountant sees it. This is the only way from one to the other."""
     if statistics_noise == 0 and method.noised:
         raise NoArgument("the data's statistics have no noise")
-    values: list[Any] = [method, *method.releases.values()]
+    values: list[Any] = [method, *method.releases.values(), *filter(None, [method.matrix])]
     for value in values:
         if unknown := {f.name for f in fields(value)} - _ARGUED.get(type(value), set()):
             known = set().union(*_ARGUED.values())
@@ -44,19 +48,22 @@ def account(method: Method, clients: int, statistics_noise: float | None = None)
             raise NoArgument(f"the accountant has no argument for the rule {type(rule).__name__}")
     if method.warm_start is not None:
         raise NoArgument("warm_start gives the server the mean gradient with no noise")
-    if method.cohorts != "uniform":
+    if method.cohorts not in ("uniform", "groups", "turns"):
         raise NoArgument(f'the accountant has no argument for cohorts = "{method.cohorts}"')
     if method.sampling not in ("poisson", "fixed"):
         raise NoArgument(f"the accountant has no argument for {method.sampling} sampling")
     remembers = any(overrides(rule, "init") for rule in method.client_rules)
-    return Mechanism(
+    if method.matrix and method.matrix.rounds != method.rounds:
+        raise NoArgument("the noise's matrix is for another number of rounds")
+    sampled = Mechanism(
         sampling=method.sampling,
         clients=clients,
         cohort_size=method.cohort_size,
         noise_multiplier=_together(method),
-        credit_for_sampling=method.sampling == "poisson" or not remembers,
         statistics_noise=math.inf if statistics_noise is None else statistics_noise,
     )
+    limits = method.cohorts, method.separation, method.participations, remembers
+    return Participation(*limits).accounted(sampled, method.matrix, method.rounds)
 
 
 def _together(method: Method) -> float:

@@ -92,7 +92,7 @@ OWN_NOISE = "self._standard(block)"
 
 FAULTS = {
     "noise 10% low": Fault(Sums.__init__, SCALE, SCALE + " * 0.9", "eq14"),
-    "server noise 10% low": Fault(Sums.release, "[:, 0] *", "[:, 0] * 0.9 *", "protocol-noise"),
+    "server noise 10% low": Fault(Sums.release, "unit *", "unit * 0.9 *", "protocol-noise"),
     "noise twice": Fault(
         Sums.client_noise,
         SHARES,
@@ -179,9 +179,9 @@ FAULTS = {
         theory.theorem2_apriori, "bias_sq", 0, "theorem2-apriori"
     ),
     "prediction: no finite-population correction": Fault(
-        STEP, "(s.N - s.P) / (s.P * pool)", "1 / s.P", "quadratic-fixed-size"
+        STEP, "(pool - s.P) / (s.P * others)", "1 / s.P", "quadratic-fixed-size"
     ),
-    "prediction: N for N − 1": Fault(STEP, "max(s.N - 1, 1)", "s.N", "quadratic-fixed-size"),
+    "prediction: N for N − 1": Fault(STEP, "max(pool - 1, 1)", "pool", "quadratic-fixed-size"),
     "prediction: Poisson treated as fixed-size": Fault(
         STEP, 's.sampling == "fixed"', "True", "quadratic-poisson"
     ),
@@ -192,10 +192,10 @@ FAULTS = {
         STEP, "v**2", "(0.95 * v) ** 2", "quadratic-poisson"
     ),
     "prediction: drift dropped": Fault(
-        STEP, "self.a * self.pull - self.rate * self.b", "0", "quadratic-poisson"
+        STEP, "f.a * self.pull - self.rate * f.b", "0", "quadratic-poisson"
     ),
     "prediction: cohorts do not amplify variance": Fault(
-        STEP, " + self._square  #", "  #", "quadratic-poisson"
+        quadratic.predict_variant, " + step.square * sampling[0]", "", "quadratic-poisson"
     ),
     "the same noise in every round": Fault(Draws._normal, "(t, purpose", "(0, purpose", "theorem1"),
     "accountant: rate 20% low": Fault(

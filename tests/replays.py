@@ -82,11 +82,11 @@ def rounds_replayed(earlier=None):
     """Yields a tape of each round's exact mean update and its released means."""
     tape, release = [], Sums.release
 
-    def taped(self):
-        exact, noise, noisy = release(self)
+    def taped(self, before):
+        exact, noise, noisy, after = release(self, before)
         assert not earlier or exact.shape == earlier[0][0].shape, "the releases differ in shape"
         tape.append((exact, earlier[len(tape)][1] if earlier else noisy))
-        return exact, noise, {name: mean.clone() for name, mean in tape[-1][1].items()}
+        return exact, noise, {name: mean.clone() for name, mean in tape[-1][1].items()}, after
 
     with patch.object(Sums, "release", taped):
         yield tape

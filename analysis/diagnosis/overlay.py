@@ -44,18 +44,21 @@ def measured_rounds(folder: Path) -> RunFolder | None:
     config = read_config(folder / "config.toml")
     if not config.measure_every or config.replicates * config.protocol.rounds > _MOST_ROWS:
         return None
-    return RunFolder(folder, config, read_summary(folder), StoredTables.of(folder))
+    summary = read_summary(folder)
+    config = config.with_matrix(summary.noise_matrix)
+    return RunFolder(folder, config, summary, StoredTables.of(folder))
 
 
 def write_overlay(folder: Path) -> None:
-    """Add or replace the run's one extra events file. Only a measured, plain run gets one."""
+    """Add or replace the run's one extra events file. Only a measured run can get one."""
     run = measured_rounds(folder)
-    if run is None or run.summary.algorithm:
+    if run is None:
         return
     s = predictions.proven_setting(run)
     with np.errstate(all="ignore"):
-        charts = _exact(run) | _bounds(run, s) | _updates(run, s)
-    write_whole(overlay_file(folder), records(list(_events(charts))))
+        charts = _exact(run) | ({} if s.algorithm else _bounds(run, s) | _updates(run, s))
+    if charts:
+        write_whole(overlay_file(folder), records(list(_events(charts))))
 
 
 def _exact(run: RunFolder) -> Charts:

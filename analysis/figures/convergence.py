@@ -59,9 +59,11 @@ def exact_figure(run: RunFolder) -> list[Illustration]:
     )
     if band is not None:
         finding += f", and {last['observed_grad_sq'].item():.3g} was observed{_agreement(band)}"
+    settles = f", and settles at {floor.total:.3g}" * bool(np.isfinite(floor.total))
+    in_turn = " and the order of the clients' turns" * (run.config.protocol.sampler != "uniform")
     caption = (
-        f"The prediction uses the config alone, and settles at {floor.total:.3g}. Its terms add up "
-        "to it exactly; the bias is client drift, and is not drawn while it is negative."
+        f"The prediction uses the config alone{settles}. Its terms add up to it exactly; the bias "
+        f"is client drift{in_turn}, and is not drawn while it is negative."
     )
     if band is None:
         caption += " Nothing was observed, since no round was measured."
@@ -73,7 +75,7 @@ def exact_figure(run: RunFolder) -> list[Illustration]:
             "final model": [*table[list(floor)].iloc[-1], table["grad_sq"].iloc[-1]],
             "floor": [*floor.values(), floor.total],
         }
-    )
+    ).dropna(axis=1)
     return [Illustration(title, figure, caption, floors, table, f"{finding}.")]
 
 

@@ -94,7 +94,7 @@ def _spent(run: RunFolder, s: theory.Setting) -> Illustration:
         caption += "At this noise level a short audit could show nothing, so none was made."
     else:
         caption += "Right: one release of the installed simulator at this run's S and σ, without "
-        caption += "sampling. " + ". ".join(wording.audit(audit))
+        caption += "sampling. " + ". ".join(wording.audit(audit, listed=False))
     violated = audit is not None and audit.violated
     return Illustration(
         "Privacy",

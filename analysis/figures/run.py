@@ -23,6 +23,7 @@ from fedbound.analysis.figures.plotting import (
 from fedbound.analysis.figures.privacy import run_privacy
 from fedbound.analysis.figures.state import state_figures
 from fedbound.analysis.figures.updates import Updates
+from fedbound.checks.exact.variant import is_linear
 from fedbound.sim.measure.curves import CURVES
 from fedbound.sim.store.folder import RunFolder
 
@@ -42,7 +43,8 @@ def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     with np.errstate(all="ignore"):
         lead = _training(run), *run_privacy(run, s)
         if s.algorithm:  # the other figures set a run against the theory of DP-FedAvg
-            return [*lead, *state_figures(run), diagnosis_figure(run, s)]
+            exact = exact_figure(run) if is_linear(run.config.protocol) else []
+            return [*lead, *exact, *state_figures(run), diagnosis_figure(run, s)]
         return [
             *lead,
             diagnosis_figure(run, s),

@@ -22,6 +22,8 @@ def recommended(trials: Trials, given: Protocol, clients: int) -> Protocol:
         work = protocol.rounds * protocol.cohort_size / (given.rounds * given.cohort_size)
         if work > MOST_WORK or protocol.cohort_size > clients:
             return math.inf
+        if protocol.shortage(clients, protocol.cohort_size, protocol.rounds):
+            return math.inf
         try:
             found = np.mean([trials.runs(protocol, k).scores["loss"] for k in _FOLDS])
         except InputError:  # no noise meets the budget, or a key is out of its range

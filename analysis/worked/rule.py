@@ -21,12 +21,13 @@ from fedbound.sim.algorithm.builtin.lus import Lus
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.rules import UPDATE, Release, overrides
 from fedbound.sim.algorithm.state import initial
+from fedbound.sim.noise.matrix import NoiseMatrix
 
 _WORDED_METHOD = {
     *("rounds", "cohort_size", "sampling", "cohorts", "name"),
     *("local_steps", "local_lr", "blur", "last_gradient", "client_rules", "warm_start"),
     *("clip_norm", "releases", "noise_at", "server_lr", "server_rules", "projection", "schedules"),
-    *("projection_shape", "example_clip_norm"),
+    *("projection_shape", "example_clip_norm", "separation", "participations", "matrix"),
 }
 _WORDED_RELEASE = {"bound", "offset", "norm", "noise_multiplier"}
 _SAMPLINGS = {
@@ -37,9 +38,12 @@ _COHORTS = {
     "uniform": "{sampling}",
     "weighted": "{sampling} A member counts N times its share in the sum.",
     "cyclic": "The cohort is the next P clients in order, beginning with the first.",
+    "groups": "The clients are dealt into {groups} groups in order, and the groups take turns. "
+    "Each client of a round's group joins the cohort independently, with probability {groups}·P/N.",
     "replacement": "P clients are drawn with replacement, each with the probability of its share. "
     "One that is drawn twice trains once, and counts twice in the sum.",
 }
+_COHORTS["turns"] = _COHORTS["cyclic"]
 _BOUNDS = {  # the factor on a message
     "clip": "min(1, {norm}/‖{message}‖)",
     "normalize": "{norm}/({offset} + ‖{message}‖)",
@@ -119,7 +123,7 @@ def _cohort(case: Case, method: Method) -> Line:
         return "The cohort is chosen by ", Code(keys), f". {_BY_CODE}"
     everyone = case.own.P == case.own.N
     sampling = "Every client is in the cohort." if everyone else _SAMPLINGS[method.sampling]
-    return _COHORTS[method.cohorts].format(sampling=sampling)
+    return _COHORTS[method.cohorts].format(sampling=sampling, groups=method.separation)
 
 
 def _clients(case: Case, stages: Stages) -> Iterator[Line]:
@@ -164,6 +168,8 @@ def _norm(release: Release) -> str:
 def _server(case: Case, stages: Stages) -> Iterator[Line]:
     method = stages.method
     yield from (_released(case, name, release) for name, release in method.releases.items())
+    if method.matrix is not None and method.noised:
+        yield _correlation(method.matrix)
     yield from (stage.in_words() for stage in stages.server.stages)
     yield Stage(method.last_word, "apply", stages.server.end, stages.moved).in_words()
     if method.projection is not None:
@@ -172,6 +178,15 @@ def _server(case: Case, stages: Stages) -> Iterator[Line]:
             yield f"x_{{t+1}} is {stages.moved}, scaled down to the length {r} if it is longer."
         else:
             yield f"x_{{t+1}} is {stages.moved} with each entry clamped to [−{r}, {r}]."
+
+
+def _correlation(matrix: NoiseMatrix) -> str:
+    which = "every column has" if matrix.unit_columns else "the first column has"
+    return (
+        "That noise z_t is not added as drawn. Round t adds (C⁻¹z)_t in its place, where C is the "
+        f"lower-triangular Toeplitz matrix with the first column {vector(matrix.column, True)}, "
+        f"scaled so that {which} norm 1."
+    )
 
 
 def _released(case: Case, name: str, release: Release) -> Line:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedbound.checks.exact.variant import variant_of
 from fedbound.checks.judging import statistics
 from fedbound.checks.judging.evidence import Array
 from fedbound.checks.judging.judge import Outcome
@@ -16,7 +17,7 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.measure.quantity import training_error
 from fedbound.sim.problems.terms import coefficients
 from fedbound.theory.assumptions import NO_BLUR, NO_MASK
-from fedbound.theory.quadratic import predict_quadratic
+from fedbound.theory.quadratic import predict_variant
 from fedbound.theory.setting import Setting
 
 QUANTITIES = ("‖∇f‖²", "f")
@@ -111,8 +112,7 @@ class ExactPrediction:
     """A config's exact prediction. Raises OutOfScope if it has none."""
 
     def __init__(self, config: Config, s: Setting):
-        if s.algorithm:
-            raise OutOfScope("needs plain DP-FedAvg")
+        variant = variant_of(config.protocol, s)
         if config.objective is None or config.objective.shape != "quadratic":
             raise OutOfScope("needs a quadratic objective")
         if not config.objective.plain:
@@ -121,12 +121,13 @@ class ExactPrediction:
             raise OutOfScope(unmet)
         if s.N * s.d > _MOST_COEFFICIENTS:
             raise OutOfScope(f"needs clients × dimension of at most {_MOST_COEFFICIENTS:,}")
-        self._s, self._error = s, training_error(config.dtype, s.Q)
+        peak = math.prod(max(1, table.peak) for table in config.protocol.schedules.values())
+        self._s = s
+        self._error = training_error(config.dtype, s.Q) * peak / (1 - variant.momentum)
         self._given = coefficients(config.objective, config.seed, config.dtype)
         with np.errstate(all="ignore"):
-            self.prediction = predict_quadratic(s, **self._given._asdict())
-            stable = np.isfinite(self.prediction.floor.total + self.prediction.loss).all()
-        if not stable:
+            self.prediction = predict_variant(s, variant, **self._given._asdict())
+        if np.isinf(self.prediction.floor.total) or not np.isfinite(self.prediction.loss).all():
             raise OutOfScope("needs a run that is stable in mean square")
 
     @classmethod
@@ -183,6 +184,7 @@ class ExactPrediction:
     def _rounding(self, samples: Samples, grad_sq: Array) -> Array:
         """Each round's error in x, kept for as long as the slowest coordinate remembers it."""
         s, kept, decay = self._s, self._kept, np.abs(self._decay).max()
+        decay = 1 if s.algorithm else decay  # momentum or a schedule may remember for longer
         memory = np.minimum(samples.rounds + 1, 1 / (1 - decay) if decay < 1 else np.inf)
         reach = samples.model_norm + np.linalg.norm(self._given.centers, axis=1).max()
         gradient = s.L * reach + s.sigma_l

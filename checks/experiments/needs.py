@@ -19,7 +19,7 @@ class Needs:
     @classmethod
     def at_first(cls, claim: Claim) -> "Needs":
         options = claim.algorithm.options
-        if options.clients_may_remember or options.cohorts != "uniform":
+        if options.clients_may_remember or options.sampler != "uniform":
             return cls()  # a state or a turn of their own sets clients apart
         return cls(grouping="expanded" if claim.per == "client" else "shared")
 

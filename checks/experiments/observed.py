@@ -214,6 +214,7 @@ class Observed:
             precision=max(rounding, self.run.problem.precision),
             kinds=self.kinds,
             rules_draw=self.run.method.draws,
+            correlated=self.run.method.matrix is not None,
             at_points=partial(self.run.problem.at_points, slice(k, k + 1)),
         )
 

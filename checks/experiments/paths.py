@@ -134,7 +134,7 @@ class RarePaths(SharedSample):
         return np.where(np.isnan(heads), usual, np.where(usual < heads, HEADS, TAILS))
 
     def cohort(self, t: int) -> Cohort:
-        if self.method.cohorts in ("replacement", "cyclic"):
+        if self.method.cohorts == "replacement" or self.method.seated:
             return super().cohort(t)
         rng, clients = generator(self.seed, t, Purpose.COHORT), self.problem.clients
         lots, size = rng.random((RARE_PATHS, clients)), self.method.cohort_size

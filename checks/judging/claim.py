@@ -131,6 +131,8 @@ class Claim:
         """The assumptions that the setting fails, in words; None if it meets them all."""
         if another := self.algorithm.failure(setting.algorithm, setting.options):
             return another
+        if self.algorithm.name and (reason := self.algorithm.shortage(setting)):
+            return reason
         s = seen(self.given, setting)
         failures = [a.failure(s) for a in self._fixed]
         if not any(failures):  # the others may count on those

@@ -51,6 +51,7 @@ class Evidence:
     # Intervals that hold each value, and all that it became when rerun in other arithmetic.
     reruns: Mapping[str, Interval] | None = None
     rules_draw: bool = False  # whether the algorithm's rules may
+    correlated: bool = False  # whether a round's noise depends on the noise before it
     # Whether to allow for the rounding of earlier rounds, which the model and the state keep.
     carries_errors: bool = False
     # For a stored run, the length of the longest first state that its config states.
@@ -251,7 +252,7 @@ def setting_of(
         sampling=protocol.sampling,
         gate=protocol.blur_gate,
         score=protocol.sparsity_score,
-        noise_at=protocol.noise_at,
+        noise_at=protocol.noise_adder,
         algorithm=algorithm,
         options=protocol.numbers(),
         unevenness=config.objective.unevenness if config.objective else 1,

@@ -122,7 +122,7 @@ def _width(run: RunFolder) -> int:
 def _evidence(run: RunFolder, setting: Setting, tables: StoredTables, width: int) -> Evidence:
     config, summary = run.config, run.summary
     detail_at, declared = scheduled_detail(config), UNSTORED | summary.declared
-    absent = {"noise_error"} if config.protocol.noise_at == "server" else set()
+    absent = {"noise_error"} if config.protocol.noise_adder == "server" else set()
     if summary.constants.get("zeta_star") is None:  # x* is not known
         absent |= set(OF_OPTIMUM)
     stored = {
@@ -148,8 +148,10 @@ def _evidence(run: RunFolder, setting: Setting, tables: StoredTables, width: int
         return np.where(measured[:, None, None], found, np.nan) if name in CURVES else found
 
     clients = column("clients", "client", np.min_scalar_type(-summary.clients).type(-1))[..., 0]
-    cohorts = config.protocol.cohorts
-    certain = cohorts == "cyclic" or (setting.P == setting.N and cohorts != "replacement")
+    cohorts = config.protocol.sampler
+    certain = cohorts in ("cyclic", "turns") or (
+        setting.P == setting.N and cohorts != "replacement"
+    )
     states = (config.objective and config.objective.states) or {}
     return Evidence(
         setting=setting,
@@ -162,6 +164,7 @@ def _evidence(run: RunFolder, setting: Setting, tables: StoredTables, width: int
         blocks=config.replicates,
         enumerated=certain and _exact_gradients(run),
         rules_draw=bool(config.protocol.algorithm and summary.stochastic),
+        correlated=config.protocol.correlated,
         dtype=config.dtype,
         # A check never runs the file of a user's algorithm.
         release=None if config.protocol.algorithm else method_of(config.protocol).releases[UPDATE],

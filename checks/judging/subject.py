@@ -93,6 +93,11 @@ class Subject:
             return None
         return f"it is about {self.name or PLAIN}, and this is {other or PLAIN}"
 
+    def shortage(self, s: Setting) -> str | None:
+        """Return why the setting has too few clients for the limits on participation, if it has."""
+        options = self.at(s.options).options
+        return options.shortage(s.N, s.P, s.T) if options.grouped or options.limited else None
+
     def peak(self, key: str) -> float:
         """The largest factor of a step size's schedule."""
         schedule = getattr(self.options, f"{key}_schedule")

@@ -14,6 +14,7 @@ from fedbound.checks.judging.evidence import Array, Evidence
 from fedbound.checks.judging.ranges.floors import Floors, floors_of, leading_blocks
 from fedbound.checks.judging.ranges.reach import Reach, reach_of
 from fedbound.checks.judging.sides import Sides
+from fedbound.sim.config.options import Options
 
 _LARGEST_TALLY = 2**26
 _BLOCKS_FOR_REACH = 8
@@ -51,9 +52,9 @@ def tally(claim: Claim, evidence: Evidence, sides: Sides, prove: bool = True) ->
     reach: Reach = "any round" if sides.averaged else "own round"
     prove = prove and not sides.averaged  # an estimate within a side is shared by all the draws
     may_read_noise = prove and stored and claim.expectation and evidence.noised
-    # The ranges assume uniform cohorts, and chances that ignore the noise.
+    # The ranges assume chances that ignore the noise.
     by_block = evidence.weights.reshape(evidence.blocks, -1)
-    prove = prove and claim.algorithm.options.cohorts == "uniform"
+    prove = prove and _has_ranges(claim.algorithm.options, evidence)
     prove = prove and bool((by_block == by_block[0]).all())
     if may_read_noise or (prove and method == "sampled"):
         some = leading_blocks(evidence, _BLOCKS_FOR_REACH)
@@ -74,6 +75,18 @@ def tally(claim: Claim, evidence: Evidence, sides: Sides, prove: bool = True) ->
         reach=reach,
         floors=floors_of(claim, evidence, sides, reach, sums, pool) if proved else None,
     )
+
+
+def _has_ranges(options: Options, evidence: Evidence) -> bool:
+    """Whether the proven ranges hold for these cohorts and this noise.
+
+    They assume uniform cohorts, unless the cohorts are all listed. A stored run's rounds are pooled
+    as draws with new noise, which correlated noise is not.
+    """
+    if evidence.correlated and evidence.clients is not None:
+        return False
+    listed = options.sampler in ("groups", "turns") and evidence.enumerated
+    return options.sampler == "uniform" or listed
 
 
 def narrower_tallies(

@@ -35,7 +35,7 @@ def meeting_target(
     if protocol.target_epsilon is None:
         return mechanism
     target, delta = upfront.left_of(protocol.target_epsilon), protocol.delta - upfront.delta
-    sampled = 1 - (1 - mechanism.rate) ** protocol.rounds
+    sampled = 1 - (1 - mechanism.rate) ** mechanism.turns(protocol.rounds)
     if protocol.delta >= sampled:
         raise InputError(
             f"delta = {protocol.delta:g} covers a user's whole chance of being sampled "

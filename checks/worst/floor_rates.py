@@ -106,7 +106,8 @@ def _far_ratios(claim: Claim, config: Config) -> dict[Family, float]:
 def _is_the_same_in_every_round(config: Config) -> bool:
     protocol, own = config.protocol, own_algorithm(config.protocol)
     timed = own and (own.reads_round or own.spans_the_run)
-    return not (timed or protocol.schedules or protocol.cohorts == "cyclic")
+    in_turn = protocol.sampler in ("cyclic", "groups", "turns")
+    return not (timed or protocol.schedules or in_turn)
 
 
 def _sequence(claim: Claim, config: Config, family: Family) -> Reading | None:

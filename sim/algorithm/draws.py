@@ -18,6 +18,7 @@ from torch import Tensor
 from fedbound.sim.algorithm.chance import Chance, Site, Source
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.problem import Indices, Problem, Uniforms
+from fedbound.sim.algorithm.seating import Seating
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute import by_name
 from fedbound.sim.compute.blocks import Block
@@ -40,6 +41,7 @@ class Purpose(IntEnum):
     SECOND_PASS = 7
     TEST_ROWS = 8
     VALIDATION_ROWS = 9
+    SEATS = 10
     STATISTICS = 16
     CURVES = 32
     RULES = 33
@@ -81,19 +83,45 @@ class Draws(Source):
     """The random inputs of every round, for R replicates."""
 
     replicates: int
-    secret: Secret | None = None
 
-    def __init__(self, problem: Problem, method: Method, seed: int):
-        self.problem, self.method, self.seed = problem, method, seed
+    def __init__(self, problem: Problem, method: Method, seed: int, secret: Secret | None = None):
+        self.problem, self.method, self.seed, self.secret = problem, method, seed, secret
         self.device = problem.start.device
+        if method.seated:  # here, since a round's secret is tied to that round
+            self.seating = self._seating()
 
     @abstractmethod
     def cohort(self, t: int) -> Cohort: ...
 
-    def turn(self, t: int) -> Indices:
-        """The next P clients in order, for cyclic cohorts."""
-        size = self.method.cohort_size
-        return (t * size + np.arange(size)) % self.problem.clients
+    def _seating(self) -> Seating:
+        """Seat the clients so that a change to one user moves no other.
+
+        Clients with no names sit in the order of their numbers. Where a user may be added or
+        removed, its seat follows from its name alone. Where it may be replaced, seats are shuffled.
+        """
+        problem, method = self.problem, self.method
+        if method.cohorts == "cyclic":
+            return Seating(method, np.arange(problem.clients), problem.clients)
+        seats = self._places if method.sampling == "fixed" else problem.stated_clients
+        if problem.keys is None:
+            tickets = np.arange(problem.clients)
+        elif method.sampling == "fixed":
+            tickets = self._generator(0, Purpose.SEATS).permutation(seats)[: problem.clients]
+        else:
+            own = by_name.derived(problem.keys, stream(self.seed, 0, Purpose.SEATS))
+            tickets = (own >> 1).astype(np.int64)
+        return Seating(method, tickets, seats)
+
+    @property
+    def _places(self) -> int:
+        """How many are drawn from. Those beyond the clients are empty, and send nothing.
+
+        A fixed-size cohort is drawn from at least the stated N, as the accountant assumes.
+        """
+        problem = self.problem
+        if self.method.sampling == "poisson":
+            return problem.clients
+        return max(problem.clients + problem.absent_clients, problem.stated_clients)
 
     @property
     def odds(self) -> NDArray[np.float64]:
@@ -160,15 +188,15 @@ class RandomDraws(Draws):
         replicates: int,
         secret: Secret | None = None,
     ):
-        super().__init__(problem, method, seed)
-        self.replicates, self.secret = replicates, secret
+        super().__init__(problem, method, seed, secret)
+        self.replicates = replicates
 
     def cohort(self, t: int) -> Cohort:
         rng, size = self._generator(t, Purpose.COHORT), self.method.cohort_size
         samples = self.samples(t, Purpose.BATCHES)
-        if self.method.cohorts == "cyclic":
-            clients = np.tile(self.turn(t), (self.replicates, 1))
-            return Cohort(clients, np.ones(clients.shape, bool), samples(0, clients))
+        if self.method.seated:
+            clients, present = self._of_those_due(t, rng)
+            return Cohort(clients, present, samples(0, clients))
         if self.method.cohorts == "replacement":  # one drawn twice trains once
             draws = rng.multinomial(size, self.odds, self.replicates)
             clients = np.argsort(draws == 0, 1, stable=True)[:, :size]
@@ -216,16 +244,16 @@ class RandomDraws(Draws):
 
         return own
 
-    @property
-    def _places(self) -> int:
-        """How many are drawn from. Those beyond the clients are empty, and send nothing.
-
-        A fixed-size cohort is drawn from at least the stated N, as the accountant assumes.
-        """
-        problem = self.problem
-        if self.method.sampling == "poisson":
-            return problem.clients
-        return max(problem.clients + problem.absent_clients, problem.stated_clients)
+    def _of_those_due(self, t: int, rng: np.random.Generator) -> tuple[Indices, NDArray[np.bool_]]:
+        """Return the slots, and which are present: all who are due, or a group's Poisson sample."""
+        method, due, rate = self.method, self.seating.due(t), 1.0
+        if method.cohorts == "groups":
+            rate = method.separation * method.cohort_size / self.problem.stated_clients
+        if not len(due):
+            due, rate = np.zeros(1, np.int64), 0
+        joins = rng.random((self.replicates, len(due))) < rate
+        slots = np.argsort(~joins, 1, stable=True)[:, : max(1, joins.sum(1).max())]
+        return due[slots], np.take_along_axis(joins, slots, 1)
 
     def _by_lot(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """Every client draws a lot, for all replicates at once."""

@@ -21,10 +21,10 @@ from fedbound.sim.compute.devices import upload
 def lottery_for(
     copies: tuple[int, ...], values: int, method: Method, d: int, everyone: bool
 ) -> Lottery:
-    by_lot = method.cohorts in ("uniform", "weighted")
+    by_lot = method.cohorts in ("uniform", "weighted", "groups")  # of which one group then counts
     return Lottery(
         copies=copies,
-        cohort_size=method.cohort_size if by_lot else sum(copies),
+        cohort_size=method.cohort_size * method.separation if by_lot else sum(copies),
         poisson=method.sampling == "poisson",
         values=values,
         gradients=method.gradients_per_client,
@@ -89,8 +89,8 @@ class EnumeratedDraws(Draws):
             values = digits(self.lottery, self._outcomes.patterns[outcome])
             samples = samples_for(self.problem, values)
         clients = np.tile(self._clients, (self.replicates, 1))
-        if self.method.cohorts == "cyclic":
-            members = members * np.isin(self._clients, self.turn(t))
+        if self.method.seated:
+            members = members * np.isin(self._clients, self.seating.due(t))
         members = np.tile(members, each)
         if max(self.lottery.copies) > 1:
             return Cohort(clients, members, samples, np.tile(copies, each))

@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedbound.sim.algorithm.correlated import NoiseState, correlate
 from fedbound.sim.algorithm.draws import Draws
 from fedbound.sim.algorithm.method import Method, nonzero
 from fedbound.sim.algorithm.rules import UPDATE, Now, Release, Tensors, Value
 from fedbound.sim.compute.blocks import Block
 from fedbound.sim.compute.norms import divided, safe_norm
 from fedbound.sim.errors import InputError
+
+_TELLING = 16  # entries of a buffer, which are enough to tell one history of noise from another
 
 
 class Bounded(NamedTuple):
@@ -68,8 +71,8 @@ class Sums:
             for name, release in method.releases.items()
             if (multiplier := release.noise_multiplier) is not None and nonzero(multiplier)
         }
-        self._shares = None
-        if method.noise_at == "clients" and UPDATE in self._scales:
+        self._shares, self._matrix = None, method.matrix
+        if method.noise_at == "clients" and UPDATE in self._scales and self._matrix is None:
             self._shares = noise_shares(present, self._scales[UPDATE]).to(now.x.dtype)
             if draws.secret is None:
                 del self._scales[UPDATE]  # the clients' shares add up to the sum's noise
@@ -97,15 +100,23 @@ class Sums:
             )
             self._totals[name][block.rows] += counted.sum(-2)
 
-    def release(self) -> tuple[Tensor, Tensor, Tensors]:
-        """The mean update, its noise, and every noisy mean. The divisor is the public P."""
+    def release(self, before: NoiseState) -> tuple[Tensor, Tensor, Tensors, NoiseState]:
+        """Return the mean update, its noise, every noisy mean, and the noise's next state.
+
+        The divisor is the public P. Correlated noise also hides earlier sums, so a secret draw is
+        tied to the noise before it as well.
+        """
         size, noises = self._now.cohort_size, {UPDATE: self._noise}
         whole = Block(slice(0, len(self._noise)), slice(0, 1))
         scales = (torch.as_tensor(scale, dtype=torch.float64) for scale in self._scales.values())
-        draws = self._draws.tied_to(*self._totals.values(), *scales)
+        history = (held[0][:, :_TELLING] for _, held in sorted(before.items()) if held)
+        draws, after = self._draws.tied_to(*self._totals.values(), *scales, *history), {}
         for k, (name, total) in enumerate(self._totals.items()):
             if name in self._scales:
-                standard = draws.noise(self._now.round, 1, k, total.shape[1])
-                noises[name] = standard(whole)[:, 0] * self._scales[name]
+                unit = draws.noise(self._now.round, 1, k, total.shape[1])(whole)[:, 0]
+                if self._matrix is not None:
+                    buffers = before.get(name, ())
+                    unit, after[name] = correlate(self._matrix, self._now.round, unit, buffers)
+                noises[name] = unit * self._scales[name]
         noisy = {name: t / size + noises.get(name, 0) / size for name, t in self._totals.items()}
-        return self._totals[UPDATE] / size, noises[UPDATE] / size, noisy
+        return self._totals[UPDATE] / size, noises[UPDATE] / size, noisy, after

@@ -21,6 +21,7 @@ from fedbound.sim.algorithm.rules import (
     overrides,
 )
 from fedbound.sim.errors import InputError
+from fedbound.sim.noise.matrix import NoiseMatrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,10 @@ class Method:
     blur: Blur
     client_rules: tuple[ClientRule, ...] = ()
     server_rules: tuple[ServerRule, ...] = ()
-    cohorts: Literal["uniform", "weighted", "replacement", "cyclic"] = "uniform"
+    cohorts: Literal["uniform", "weighted", "replacement", "cyclic", "groups", "turns"] = "uniform"
+    separation: int = 1  # under "groups" and "turns", the least distance between a client's rounds
+    participations: int | None = None  # under "turns", the most rounds of one client
+    matrix: NoiseMatrix | None = None  # of correlated noise, which the server adds
     last_gradient: bool = False  # whether a rule needs one more gradient, at x + u
     schedules: Mapping[str, Schedule] = field(default_factory=dict)  # by hyperparameter
     projection: Value | None = None  # the largest size of an entry of the next model
@@ -56,6 +60,11 @@ class Method:
     def steering(self) -> list[ClientRule]:
         """The rules that act on local steps."""
         return [rule for rule in self.client_rules if overrides(rule, "direction")]
+
+    @property
+    def seated(self) -> bool:
+        """Whether each round is open to only those clients whose turn it is."""
+        return self.cohorts in ("cyclic", "groups", "turns")
 
     @property
     def draws(self) -> bool:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedbound.sim.algorithm.correlated import NoiseState
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.algorithm.rules import ClientRule, ServerRule, Tensors
@@ -46,6 +48,7 @@ class State(NamedTuple):
     x: Tensor  # [R, d]
     server: Tensors  # each [R, …]
     clients: ClientStates
+    noise: NoiseState = MappingProxyType({})  # secret: no rule or measurement is shown it
 
 
 def first_state(method: Method, x: Tensor, clients: int) -> State:

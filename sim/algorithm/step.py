@@ -75,9 +75,9 @@ def step(run: "Simulator", state: State, watcher: Watcher) -> Round:
             sums.add(block, updates.sent, weights)
             changes += updates.changes(present[block])
             watcher.see(Part(block, cohort.clients[block], present[block], updates, noise))
-        aggregate, noise, released = sums.release()
+        aggregate, noise, released, buffers = sums.release(state.noise)
         x, server = _serve(method, now._replace(released=released))
-    after = State(now.round + 1, x, server, state.clients.after(changes))
+    after = State(now.round + 1, x, server, state.clients.after(changes), buffers)
     return Round(now, cohort, aggregate, noise, after)
 
 

@@ -1,5 +1,6 @@
 """From the keys of [protocol] to the method that they describe."""
 
+import hashlib
 import inspect
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -14,7 +15,6 @@ from fedbound.sim.algorithm.builtin.lus import Lus
 from fedbound.sim.algorithm.builtin.momentum import Momentum
 from fedbound.sim.algorithm.builtin.normalized import Normalized
 from fedbound.sim.algorithm.builtin.scaffold import SCAFFOLD
-from fedbound.sim.algorithm.builtin.schedule import Schedule
 from fedbound.sim.algorithm.builtin.warm_start import WarmStart
 from fedbound.sim.algorithm.method import Method, with_noise
 from fedbound.sim.algorithm.rules import UPDATE, Algorithm, ClientRule, Release, ServerRule
@@ -27,6 +27,7 @@ from fedbound.sim.errors import InputError
 from fedbound.sim.files.user_code import load_named
 
 _Options = TypeVar("_Options", bound=options.Options)
+_MOST_SHOWN = 8  # coefficients in a name
 
 
 def method_of(p: Protocol) -> Method:
@@ -43,18 +44,21 @@ def method_of(p: Protocol) -> Method:
         rounds=p.rounds,
         cohort_size=p.cohort_size,
         sampling=p.sampling,
-        cohorts=p.cohorts,
+        cohorts=p.sampler,
+        separation=p.separation,
+        participations=p.max_participations,
         local_steps=p.local_steps,
         local_lr=p.local_lr,
         server_lr=p.server_lr,
         clip_norm=p.clip_norm,
         releases=with_noise({UPDATE: Release()} | releases, p.sigma),
-        noise_at=p.noise_at,
+        noise_at=p.noise_adder,
+        matrix=p.matrix(),
         blur=Blur(p.blur, p.blur_gate == "always"),
         client_rules=tuple(a.client for a in parts if type(a.client) is not ClientRule),
         server_rules=tuple(a.server for a in parts if type(a.server) is not ServerRule),
         last_gradient=p.scores_by_gradient,
-        schedules={name: _schedule(own, p) for name, own in p.schedules.items()},
+        schedules={name: p.schedule(name) for name in p.schedules},
         projection=p.projection,
         projection_shape=p.projection_shape,
         example_clip_norm=p.example_clip_norm,
@@ -96,19 +100,6 @@ def _warm_start(p: Protocol) -> WarmStart | None:
     return WarmStart(p.warm_start, tuple(states)) if p.warm_start else None
 
 
-def _schedule(own: options.ScheduleTable, p: Protocol) -> Schedule:
-    by_step = own.per == "step"
-    whole = p.rounds * (p.local_steps if by_step else 1) if own.spans_the_run else 1
-    return Schedule(
-        shape=own.shape,
-        over=own.over or whole,
-        final=own.final,
-        warmup=own.warmup,
-        factors=tuple(own.factors),
-        by_step=by_step,
-    )
-
-
 def name_of(given: options.Options) -> str:
     """The same for two sets of options only if they are one algorithm. Empty if it is plain."""
 
@@ -116,6 +107,9 @@ def name_of(given: options.Options) -> str:
         if isinstance(value, options.ScheduleTable):
             keys = value.model_dump(exclude_defaults=True).items()
             return f"{key} = {{{', '.join(shown(*pair) for pair in keys)}}}"
+        if key == "noise_coefficients" and len(value) > _MOST_SHOWN:
+            digest = hashlib.sha256(str(value).encode()).hexdigest()[:12]
+            return f"{len(value)} {key} ({digest})"
         own = own_algorithm(given) if key == "algorithm" else None
         return own.algorithm.name if own else f"{key} = {str(value).lower()}"
 

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from fedbound.sim.config.correlation import Correlation
 from fedbound.sim.config.given import Reference
 from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
 
 SCHEDULED = "local_lr", "server_lr", "clip_norm"
+Sampler = Literal["uniform", "weighted", "replacement", "cyclic", "groups", "turns"]
 Factor = Annotated[float, Field(ge=1e-6, le=1e6), Numeric]
 Beta = Annotated[float, Field(ge=0, lt=1), Numeric]
 # Keys that matter only while another is off its default. Any other key makes a new algorithm.
@@ -66,7 +68,7 @@ def _schedule_of(name: str) -> Any:
     return Field(default=None, description=f"a [schedule](algorithms.md#schedules) for `{name}`")
 
 
-class Options(Section):
+class Options(Correlation):
     cohorts: Annotated[Literal["uniform", "weighted", "replacement", "cyclic"], AnyCase] = Field(
         default="uniform",
         description="[who takes part](algorithms.md#cohorts); only `uniform` is private",
@@ -139,6 +141,11 @@ class Options(Section):
         return {name: table for name in SCHEDULED if (table := getattr(self, f"{name}_schedule"))}
 
     @property
+    def sampler(self) -> Sampler:
+        """`cohorts`, or what takes its place: cyclic Poisson "groups", or "turns" under limits."""
+        return "groups" if self.grouped else "turns" if self.limited else self.cohorts
+
+    @property
     def plain(self) -> bool:
         return not self.in_effect()
 
@@ -179,6 +186,11 @@ class Options(Section):
         if self.warm_start and not (self.control_variates or self.error_compensation):
             raise ValueError(
                 "warm_start has no state to start; set control_variates or error_compensation"
+            )
+        if self.cohorts not in ("uniform", self.sampler):
+            raise ValueError(
+                "correlated noise and limits on participation choose their own cohorts; remove "
+                f'cohorts = "{self.cohorts}"'
             )
         if self.algorithm_options is not None and self.algorithm is None:
             raise ValueError("algorithm_options has no algorithm to go to; name one")

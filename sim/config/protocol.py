@@ -2,11 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
-from fedbound.sim.config.options import Options
+from fedbound.sim.algorithm.builtin.schedule import Schedule
+from fedbound.sim.config.correlation import MOST_ROUNDS
+from fedbound.sim.config.options import SCHEDULED, Options
 from fedbound.sim.config.section import AnyCase, Count, Number, Section
 from fedbound.sim.errors import InputError
+from fedbound.sim.noise.matrix import NoiseMatrix
+from fedbound.sim.noise.workload import Dynamics
 
 
 class _FedAvg(Section):
@@ -41,7 +45,9 @@ class _FedAvg(Section):
         description="with `noise_multiplier`: [stop](privacy.md#a-budget) before ε passes this",
     )
     noise_at: Annotated[Literal["clients", "server"], AnyCase] = Field(
-        default="clients", description="who adds the noise; the sum has the same law"
+        default="clients",
+        description="who adds independent noise; the sum has the same law. The server always adds "
+        "correlated noise",
     )
     delta: Number = Field(
         default=1e-5,
@@ -63,12 +69,58 @@ class _FedAvg(Section):
 
 
 class Protocol(Options, _FedAvg):
+    _stored_matrix: NoiseMatrix | None = PrivateAttr(None)
+
     @property
     def sigma(self) -> float:
         """The noise multiplier, which a run has once `target_epsilon` is calibrated."""
         if self.noise_multiplier is None:
             raise InputError("only a new run can have a target_epsilon; give noise_multiplier.")
         return self.noise_multiplier
+
+    @property
+    def noise_adder(self) -> Literal["clients", "server"]:
+        """`noise_at`, unless the noise has a state, which only the server can keep."""
+        return "server" if self.correlated else self.noise_at
+
+    def schedule(self, name: str) -> Schedule:
+        """Return the schedule that this protocol has for a step size or the clip norm."""
+        own = self.schedules[name]
+        by_step = own.per == "step"
+        whole = self.rounds * (self.local_steps if by_step else 1) if own.spans_the_run else 1
+        return Schedule(
+            shape=own.shape,
+            over=own.over or whole,
+            final=own.final,
+            warmup=own.warmup,
+            factors=tuple(own.factors),
+            by_step=by_step,
+        )
+
+    def matrix(self) -> NoiseMatrix | None:
+        """Return the matrix that correlates the noise: the one stored, given or best."""
+        if not self.correlated:
+            return None
+        if self._stored_matrix and self._stored_matrix.rounds == self.rounds:
+            return self._stored_matrix
+        if given := self.noise_coefficients:
+            return NoiseMatrix(rounds=self.rounds, weights=tuple(c / given[0] for c in given[1:]))
+
+        from fedbound.sim.noise.optimiser import Limits, chosen  # SciPy is slow to import
+
+        factors = dict.fromkeys(SCHEDULED, (1.0,) * self.rounds)
+        for name in self.schedules:
+            own = self.schedule(name)
+            stride = self.local_steps if own.by_step else 1
+            factors[name] = tuple(own.at(t * stride) for t in range(self.rounds))
+        adam = self.server_optimizer in ("adam", "kingma-ba")
+        momentum = max(self.server_momentum, self.server_betas[0] * adam)
+        return chosen(
+            self.noise,
+            self.buffers if self.noise == "blt" else self.band_count,
+            Limits(self.separation, self.participations(self.rounds)),
+            Dynamics(momentum=momentum, **factors),
+        )
 
     @property
     def scores_by_gradient(self) -> bool:
@@ -108,6 +160,8 @@ class Protocol(Options, _FedAvg):
                 f"{prefix}cohort_size is {self.cohort_size} but there are only {clients} clients; "
                 f"lower it to {clients} or less."
             )
+        if reason := self.shortage(clients, self.cohort_size, self.rounds):
+            raise InputError(f"{reason}.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -123,6 +177,18 @@ class Protocol(Options, _FedAvg):
             raise ValueError("noise_multiplier and target_epsilon each fix the other; keep one")
         if self.cohorts in ("replacement", "cyclic") and self.sampling != "fixed":
             raise ValueError(f'{self.cohorts} cohorts take exactly P; set sampling = "fixed"')
+        if self.grouped and self.sampling == "fixed":
+            raise ValueError(
+                "banded noise draws its cohorts by cyclic Poisson sampling; remove sampling, or "
+                "give min_separation for cohorts of a fixed size"
+            )
+        if self.correlated and self.rounds > MOST_ROUNDS:
+            raise ValueError(f"correlated noise is for up to {MOST_ROUNDS:,} rounds; lower rounds")
+        if self.max_epsilon is not None and (self.correlated or self.limited):
+            raise ValueError(
+                "max_epsilon shortens a run, but correlated noise and limits on participation are "
+                "planned for all of its rounds; give target_epsilon instead"
+            )
         if self.max_epsilon is not None and not self.noise_multiplier:
             raise ValueError("max_epsilon goes with a noise_multiplier above 0; give one")
         if self.delta < 1e-30:

@@ -10,6 +10,7 @@ from fedbound.sim.config.given import Reference
 from fedbound.sim.config.objective import Objective
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
+from fedbound.sim.noise.matrix import NoiseMatrix
 
 CONFIG_FORMAT = 1
 MODEL_KINDS = ("logistic", "mlp", "cnn", "resnet18", "linear")
@@ -173,6 +174,12 @@ class Config(Section):
     def seeded(self) -> Self:
         """The same, with its seed stated, and so repeatable."""
         return self.model_copy(update={"seed": self.seed})
+
+    def with_matrix(self, matrix: NoiseMatrix | None) -> Self:
+        """Return the config with a stored run's noise matrix, which a new choice may not repeat."""
+        protocol = self.protocol.model_copy()
+        protocol._stored_matrix = matrix
+        return self.model_copy(update={"protocol": protocol})
 
     def tables(self) -> dict[str, Any]:
         """Every key with its value. A seed that was left out stays out."""

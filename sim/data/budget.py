@@ -34,7 +34,8 @@ def count_epsilon(protocol: Protocol) -> float:
         from dp_accounting import get_epsilon_gaussian
 
         with np.errstate(divide="ignore"):  # the ε of the run if it sampled everyone
-            budget = get_epsilon_gaussian(protocol.sigma / math.sqrt(protocol.rounds), 1e-5)
+            turns = protocol.participations(protocol.rounds)
+            budget = get_epsilon_gaussian(protocol.sigma / math.sqrt(turns), 1e-5)
     enough = 1 / (_COUNT_ERROR * protocol.cohort_size)
     return float(f"{max(min(_COUNT_SHARE * budget, enough), 1e-9):.2g}")
 
@@ -54,9 +55,10 @@ def usual_noise(
         with np.errstate(divide="ignore"):  # of a δ(ε) that underflows, far from the answer
             whole = sensitivity * get_sigma_gaussian(budget, protocol.for_clients(clients).delta)
     elif protocol.sigma:
-        sigma, rate = protocol.sigma / sensitivity, protocol.cohort_size / clients
+        sigma, turns = protocol.sigma / sensitivity, protocol.participations(protocol.rounds)
+        rate = 1 if protocol.limited else protocol.separation * protocol.cohort_size / clients
         one_round = min(rate**2 * math.expm1(min(sigma**-2, 100)), sigma**-2)  # by the CLT
-        whole = sensitivity * math.sqrt((1 - _MOST_SHARE) / (protocol.rounds * one_round))
+        whole = sensitivity * math.sqrt((1 - _MOST_SHARE) / (turns * one_round))
     else:
         return 0.0
     low, usual, high = whole / np.sqrt([_UTMOST_SHARE, _MOST_SHARE, _LEAST_SHARE])

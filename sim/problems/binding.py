@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from fedbound.sim.algorithm.draws import Draws, RandomDraws
 from fedbound.sim.algorithm.engines import train_batched, train_loop
 from fedbound.sim.algorithm.problem import Problem
@@ -12,8 +14,10 @@ from fedbound.sim.compute.selection import kept_entries
 from fedbound.sim.config.assemble import method_of
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
+from fedbound.sim.noise.matrix import NoiseMatrix
 
 _LARGEST_TENSOR = 2**29  # numbers that cannot be split into blocks
+_MOST_GROWTH = 1e6  # of correlated noise, beyond which float32 would lose its newest part
 # glibc maps fresh pages for every tensor of over 32 MiB, which costs more than most arithmetic.
 _BLOCK_MEGABYTES = {"cpu": 28}
 _GPU_BLOCK_MEGABYTES = 1024
@@ -46,8 +50,27 @@ def prepare(config: Config, problem: Problem, secret: Secret | None = None) -> S
             f"the clients would keep {kept:,} numbers between rounds, over the limit of "
             f"{_LARGEST_TENSOR:,}; lower replicates or the model's size, or keep no client state."
         )
+    if method.matrix is not None and method.noised:
+        _require_usable(method.matrix, config.replicates * d)
     secret = (secret or Secret()) if config.secret else None
     return bind(config, RandomDraws(problem, method, config.seed, config.replicates, secret))
+
+
+def _require_usable(matrix: NoiseMatrix, numbers: int) -> None:
+    """`numbers` is the size of one of its buffers."""
+    if (kept := matrix.buffers * numbers) > _LARGEST_TENSOR:
+        raise InputError(
+            f"the noise would keep {kept:,} numbers between rounds, over the limit of "
+            f'{_LARGEST_TENSOR:,}; lower replicates or protocol.bands, or use noise = "blt".'
+        )
+    with np.errstate(all="ignore"):
+        grows = not np.abs(matrix.inverse_column).max() < _MOST_GROWTH
+    if grows:
+        raise InputError(
+            "with these noise_coefficients the noise would grow from round to round, to over "
+            f"{_MOST_GROWTH:,.0f} times its first size. Give the first column of C, not of its "
+            "inverse; positive coefficients that fall are always stable."
+        )
 
 
 def bind(config: Config, draws: Draws) -> Simulator:

@@ -24,6 +24,7 @@ def coverage(config: Config, summary: Summary) -> list[str]:
         *warnings(config, summary),
         f"The unit is {unit(config, summary.named_clients)}. The adjacency is to "
         f"{summary.adjacency}, and δ = {summary.delta:g}.",
+        *participation(config.protocol),
         *before_the_rounds(summary),
         *_budget(config.protocol),
         ONLY_THE_MODEL,
@@ -47,6 +48,22 @@ def read_off(config: Config, summary: Summary) -> str:
         return ""
     count = [f"N = {summary.clients:,}"] * (config.data.clients != summary.clients)
     return "; ".join(count + summary.taken_as_public)
+
+
+def participation(protocol: Protocol) -> Iterator[str]:
+    """Say how the noise is correlated and how users take part, unless both are as usual."""
+    if protocol.noise == "blt":
+        yield f"The noise is correlated across rounds, by a BLT with {protocol.buffers} buffers."
+    elif protocol.correlated:
+        bands = min(protocol.band_count, protocol.rounds)
+        yield f"The noise is correlated across rounds, by a matrix with {bands:,} bands."
+    if protocol.grouped:
+        yield f"Each round samples one of {protocol.separation:,} groups of users, in turn."
+    elif protocol.limited:
+        yield (
+            f"A user takes part in at most {protocol.participations(protocol.rounds):,} of the "
+            f"rounds, at least {protocol.separation:,} apart. No credit is taken for sampling."
+        )
 
 
 def before_the_rounds(summary: Summary) -> Iterator[str]:

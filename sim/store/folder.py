@@ -17,6 +17,7 @@ from fedbound.sim.files.stored_parquet import read_parquet
 from fedbound.sim.measure.catalogue import QUANTITIES
 from fedbound.sim.measure.quantity import Detail, Quantity
 from fedbound.sim.measure.state_sizes import sized
+from fedbound.sim.noise.matrix import NoiseMatrix
 from fedbound.sim.store.schema import require_whole
 from fedbound.sim.store.stored_tables import RUN_FORMAT as RUN_FORMAT
 from fedbound.sim.store.stored_tables import StoredTables, part_paths
@@ -82,6 +83,7 @@ class Summary(BaseModel):
     accountant: str
     adjacency: str
     noise_multiplier: float | None = None
+    noise_matrix: NoiseMatrix | None = None  # of correlated noise
     target_epsilon: float | None = None
     statistics_noise: float | None = None
     statistics_epsilon: float | None = None  # what they would cost alone; `epsilon` includes them
@@ -171,7 +173,7 @@ def read_run(folder: Path) -> RunFolder:
     before = read_summary(folder)
     if before.status == "unfinished" and not part_paths(folder, "rounds"):
         raise InputError(f"{folder} holds no finished round. Continue it with `run --resume`.")
-    config = config_as_run(folder, before.settings)
+    config = config_as_run(folder, before.settings).with_matrix(before.noise_matrix)
     if (folder / "names.json").exists():
         read_json(folder / "names.json", StoredNames, RUN_FORMAT)
     tables, rounds, owners = StoredTables.of(folder), 0, [0]

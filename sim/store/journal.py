@@ -193,6 +193,7 @@ def _summary(
         accountant=accounting.accountant,
         adjacency=accounting.adjacency,
         noise_multiplier=config.protocol.sigma,
+        noise_matrix=run.method.matrix,
         target_epsilon=accounting.target_epsilon,
         statistics_noise=problem.statistics_noise,
         statistics_epsilon=_finite(accounting.statistics_epsilon)

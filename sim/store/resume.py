@@ -118,7 +118,7 @@ def earlier_run(folder: Path, config: Config, problem: Problem) -> Earlier | Non
     if not summary.rounds_done and not (folder / "config.toml").exists():
         return None
     stored = config_as_run(folder, summary.settings)
-    config = _with_stored_noise(folder, config, stored, summary)
+    config = _with_stored_noise(folder, config, stored, summary).with_matrix(summary.noise_matrix)
     if "measure_every" not in config.model_fields_set and config.on_own_data:
         config = config.model_copy(update={"measure_every": stored.measure_every})
     if config.curve_rows is None:
@@ -159,6 +159,7 @@ def _with_stored_noise(folder: Path, config: Config, stored: Config, summary: Su
             f"{was}. {cure}, {_ANEW}."
         )
     if protocol.rounds > stored.protocol.rounds:
+        _require_open_ended(folder, config, stored)
         raise InputError(
             f"protocol.rounds is {protocol.rounds}, but the run in {folder} spends all of its "
             f"target_epsilon in {stored.protocol.rounds}. {cure}, and accept a larger ε; {_ANEW}."
@@ -204,6 +205,11 @@ def _require_same_settings(folder: Path, config: Config, stored: Config, free: s
 
 
 def _require_open_ended(folder: Path, config: Config, stored: Config) -> None:
+    if stored.protocol.correlated or stored.protocol.limited:
+        raise InputError(
+            f"the run in {folder} cannot be extended, since its noise and its participation "
+            f"were planned for {stored.protocol.rounds} rounds. Run into a new folder."
+        )
     if (of_user := own_algorithm(config.protocol)) and of_user.spans_the_run:
         raise InputError(
             f"protocol.algorithm reads now.rounds, so more rounds would change the "

@@ -26,6 +26,7 @@ _BUCKETS = 20
 # All but the budgets are part of "algorithm".
 _NOT_NUMBERS = {
     *("target_epsilon", "max_epsilon", "server_betas", "algorithm", "algorithm_options"),
+    "noise_coefficients",
     *(f"{name}_schedule" for name in SCHEDULED),
 }
 

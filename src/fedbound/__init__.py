@@ -8,8 +8,9 @@ from types import MappingProxyType, SimpleNamespace
 
 from fedbound import theory
 from fedbound._api import assert_claim, check, ledger, replay, report, run, verify
+from fedbound._audit import audit
 from fedbound._forecast import forecast
-from fedbound._privacy import Privacy, audit, privacy
+from fedbound._privacy import Privacy, privacy
 from fedbound._prove import Proof, prove
 from fedbound._release import load, release
 from fedbound._sweep import sweep

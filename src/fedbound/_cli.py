@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedbound import _api, _forecast, _privacy, _prove, _sweep, _worst
+from fedbound import _api, _audit, _forecast, _privacy, _prove, _sweep, _worst
 from fedbound._streams import protect_streams
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.results import Verdicts
@@ -63,6 +63,25 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 class Sampling(StrEnum):
     poisson = "poisson"
     fixed = "fixed"
+
+
+class Noise(StrEnum):
+    independent = "independent"
+    banded = "banded"
+    blt = "blt"
+
+
+def _correlation(metavar: str | None, help: str) -> Any:
+    panel = "Correlated noise and limits on participation"
+    return typer.Option(metavar=metavar, help=help, case_sensitive=False, rich_help_panel=panel)
+
+
+NoiseKind = Annotated[Noise | None, _correlation(None, "How noise is correlated across rounds.")]
+Bands = Annotated[int | None, _correlation("P", "The bands of banded noise.")]
+Coefficients = Annotated[str | None, _correlation("C,C", "The first column of a Toeplitz matrix.")]
+Buffers = Annotated[int | None, _correlation("M", "The buffers of BLT noise, by default 4.")]
+Separation = Annotated[int | None, _correlation("B", "The least distance of a user's rounds.")]
+Participations = Annotated[int | None, _correlation("K", "The most rounds of one user.")]
 
 
 class Profile(StrEnum):
@@ -428,6 +447,18 @@ def privacy(
     client_state: Annotated[
         bool, typer.Option("--client-state", help="Clients keep state, as with error feedback.")
     ] = False,
+    noise: NoiseKind = None,
+    bands: Bands = None,
+    noise_coefficients: Coefficients = None,
+    buffers: Buffers = None,
+    min_separation: Separation = None,
+    max_participations: Participations = None,
+    server_momentum: Annotated[
+        float | None, _correlation("BETA", "The run's, for which a matrix is chosen.")
+    ] = None,
+    server_lr_schedule: Annotated[
+        str | None, _correlation("SHAPE", "Likewise, such as linear or cosine.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Compute a run's ε from its noise, or its noise from a target ε."""
@@ -441,6 +472,14 @@ def privacy(
             target_epsilon=target_epsilon,
             sampling=sampling.value,
             client_state=client_state,
+            noise=noise.value if noise else None,
+            bands=bands,
+            noise_coefficients=noise_coefficients,
+            buffers=buffers,
+            min_separation=min_separation,
+            max_participations=max_participations,
+            server_momentum=server_momentum,
+            server_lr_schedule=server_lr_schedule,
         )
     if json:
         print(guarantee.model_dump_json(indent=2))
@@ -460,7 +499,7 @@ def audit(
         str | None,
         typer.Option(
             metavar="FILE.py:NAME",
-            help="Your function (updates, example_counts) -> mean.",
+            help="Your function (updates, example_counts) -> mean, or a class of such objects.",
             show_default="the simulator's",
         ),
     ] = None,
@@ -471,14 +510,29 @@ def audit(
     delta: Delta = 1e-5,
     trials: Annotated[
         int | None,
-        typer.Option(help="For each of two inputs.", show_default="1,500,000; 40,000 for yours"),
+        typer.Option(help="For each of two inputs.", show_default="as docs/audits.md says"),
     ] = None,
     seed: Annotated[int, typer.Option(help="Fixes the simulator's draws.")] = 0,
+    rounds: Annotated[
+        int | None, typer.Option(metavar="T", help="Audit whole runs of so many rounds.")
+    ] = None,
+    clients: Annotated[
+        int | None, typer.Option(metavar="N", help="Users in all, for a run's sampler.")
+    ] = None,
+    cohort_size: Annotated[
+        int | None, typer.Option(metavar="P", help="Users in a round, for a run's sampler.")
+    ] = None,
+    noise: NoiseKind = None,
+    bands: Bands = None,
+    noise_coefficients: Coefficients = None,
+    buffers: Buffers = None,
+    min_separation: Separation = None,
+    max_participations: Participations = None,
     json: Json = False,
 ) -> None:
-    """Attack one release, for a lower bound on its ε. Exit 1 if it breaks its claim."""
+    """Attack one release or a whole run, for a lower bound on ε. Exit 1 if that is a violation."""
     with _bad_input_exits():
-        result = _privacy.audit(
+        result = _audit.audit(
             mechanism,
             clip_norm=clip_norm,
             noise_multiplier=noise_multiplier,
@@ -486,6 +540,15 @@ def audit(
             trials=trials,
             algorithm=algorithm,
             seed=seed,
+            rounds=rounds,
+            clients=clients,
+            cohort_size=cohort_size,
+            noise=noise.value if noise else None,
+            bands=bands,
+            noise_coefficients=noise_coefficients,
+            buffers=buffers,
+            min_separation=min_separation,
+            max_participations=max_participations,
         )
     if json:
         print(result.model_dump_json(indent=2))

@@ -1,23 +1,13 @@
-"""The privacy commands as functions. Neither imports torch, unless the simulator is audited."""
+"""The accountant as a function, for runs that are only planned. It does not import torch."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from fedbound._api import require_clients, require_seed
-from fedbound.checks.judging.subject import AnyAlgorithm, subject_of
-from fedbound.checks.privacy.audit.result import Audit
-from fedbound.sim.config.file import parse_section, read_config
-from fedbound.sim.config.options import Options
+from fedbound._api import require_clients
+from fedbound.sim.config.file import parse_section
 from fedbound.sim.config.protocol import Protocol
-from fedbound.sim.errors import InputError
-from fedbound.sim.files.user_code import load_callable
-
-if TYPE_CHECKING:
-    from fedbound.checks.privacy.audit.foreign import Aggregate
-
-_TRIALS = (1000, 10**8)
 
 
 class Privacy(BaseModel):
@@ -50,6 +40,14 @@ def privacy(
     target_epsilon: float | None = None,
     sampling: Literal["poisson", "fixed"] = "poisson",
     client_state: bool = False,
+    noise: Literal["independent", "banded", "blt"] | None = None,
+    bands: int | None = None,
+    noise_coefficients: Sequence[float] | str | None = None,
+    buffers: int | None = None,
+    min_separation: int | None = None,
+    max_participations: int | None = None,
+    server_momentum: float | None = None,
+    server_lr_schedule: Any = None,
 ) -> Privacy:
     """Compute the ε of a run from its noise, or the least noise that meets a target ε.
 
@@ -66,23 +64,44 @@ def privacy(
         target_epsilon: The ε for which to find the least σ.
         sampling: "poisson" takes each user with probability P/N, and "fixed" takes exactly P.
         client_state: Whether clients keep state between rounds, as with error feedback. Fixed-size
-            cohorts then get no credit for sampling.
+            cohorts and banded noise then get no credit for sampling.
+        noise: How the noise is correlated across rounds, as docs/correlated-noise.md explains.
+        bands: The bands of "banded" noise. Without `min_separation`, cohorts are drawn by cyclic
+            Poisson sampling from that many groups.
+        noise_coefficients: The first column of a Toeplitz matrix, in place of an optimised one.
+        buffers: The buffers of "blt" noise, by default 4.
+        min_separation: The least distance between two rounds of one user. With this or the next,
+            no credit is taken for sampling.
+        max_participations: The most rounds that one user takes part in.
+        server_momentum: The run's, since an optimised matrix is chosen for it.
+        server_lr_schedule: The run's, for the same reason.
 
     Returns:
         The guarantee, with the noise multiplier that gives it.
     """
-    protocol = _protocol(
+    protocol = protocol_of(
         cohort_size=cohort_size,
         rounds=rounds,
-        **({} if delta is None else {"delta": delta}),
+        delta=delta,
         noise_multiplier=noise_multiplier,
         target_epsilon=target_epsilon,
         sampling=sampling,
+        noise=noise,
+        bands=bands,
+        noise_coefficients=noise_coefficients,
+        buffers=buffers,
+        min_separation=min_separation,
+        max_participations=max_participations,
+        server_momentum=server_momentum,
+        server_lr_schedule=server_lr_schedule,
     )
     require_clients(clients)
-    protocol.require_clients(clients)
+    # Under limits ε does not depend on N, so it holds even if the users cannot fill every cohort.
+    if protocol.cohort_size > clients or not protocol.limited:
+        protocol.require_clients(clients)
     protocol = protocol.for_clients(int(clients))
 
+    from fedbound.checks.participation import Participation
     from fedbound.checks.privacy.target import meeting_target
     from fedbound.theory.privacy.accounting import Mechanism
 
@@ -91,8 +110,9 @@ def privacy(
         clients=int(clients),
         cohort_size=protocol.cohort_size,
         noise_multiplier=protocol.noise_multiplier or 0.0,
-        credit_for_sampling=protocol.sampling == "poisson" or not client_state,
     )
+    limits = protocol.sampler, protocol.separation, protocol.max_participations, client_state
+    mechanism = Participation(*limits).accounted(mechanism, protocol.matrix(), protocol.rounds)
     mechanism = meeting_target(mechanism, protocol)
     spent = mechanism.epsilon(protocol.rounds, protocol.delta)
     return Privacy(
@@ -104,79 +124,7 @@ def privacy(
     )
 
 
-def audit(
-    mechanism: "Aggregate | str | None" = None,
-    *,
-    clip_norm: float,
-    noise_multiplier: float,
-    delta: float = 1e-5,
-    trials: int | None = None,
-    seed: int = 0,
-    algorithm: AnyAlgorithm | None = None,
-) -> Audit:
-    """Test the privacy of one noisy aggregation by attacking it, and bound its ε from below.
-
-    The mechanism claims to clip each update and to add Gaussian noise to their sum. The attacks try
-    to tell its outputs with a planted client from those without. If one does better than the claim
-    allows, the claim is false. docs/audits.md has the method.
-
-    Args:
-        mechanism: Your function `mechanism(updates, example_counts)`, or "file.py:name" for it. It
-            gets a list of NumPy arrays for each client, and gives their private mean as one such
-            list. By default the simulator's own rounds are attacked.
-        clip_norm: S, the norm to which it claims to clip.
-        noise_multiplier: σ, the claimed standard deviation of the noise on the sum, over S.
-        delta: The δ of the claimed and the audited ε.
-        trials: The number of outputs to draw for each of the two inputs. By default it is 1,500,000
-            for the simulator, 40,000 for your function, and at most 200,000 for an `algorithm`. The
-            probes of the noise's shape, of state and of non-finite updates each get a further share
-            of it.
-        seed: Fixes the simulator's draws.
-        algorithm: An algorithm for the simulator to run, in place of `mechanism`: an `Algorithm`,
-            "file.py:name", a dict of options of [protocol], or the path of a config that has them.
-
-    Returns:
-        The claimed ε, the ε that the attacks prove, and whether the claim was `violated`.
-    """
-    protocol = _protocol(clip_norm=clip_norm, noise_multiplier=noise_multiplier, delta=delta)
-    if not protocol.sigma:
-        raise InputError("noise_multiplier is 0, which is not private: there is no claim to test.")
-    if trials is not None and not _TRIALS[0] <= trials <= _TRIALS[1]:
-        raise InputError(f"trials is {trials}. Give from {_TRIALS[0]:,} to {_TRIALS[1]:,}.")
-    require_seed(seed)
-
-    from fedbound.checks.privacy.audit.release import audit_release
-
-    if algorithm is not None:
-        if mechanism is not None:
-            raise InputError("an algorithm runs on the simulator. Give it or mechanism, not both.")
-
-        from fedbound.checks.privacy.audit.algorithm import Audited
-
-        audited = Audited(_options(algorithm), protocol, seed)
-        claim = audited.noise_multiplier, protocol.delta, int(trials or audited.usual_trials)
-        return audit_release(audited.targets, *claim, audited.families, "add or remove one client")
-    if mechanism is None:
-        from fedbound.checks.privacy.audit.simulated import simulator_families, simulator_targets
-
-        targets, usual = simulator_targets(protocol.clip_norm, protocol.sigma, seed), 1_500_000
-        further = simulator_families(protocol.clip_norm, protocol.sigma, seed)
-    else:
-        from fedbound.checks.privacy.audit.foreign import foreign_families, foreign_target
-
-        aggregate = load_callable(mechanism) if isinstance(mechanism, str) else mechanism
-        targets, usual = [foreign_target(aggregate, protocol.clip_norm)], 40_000
-        further = foreign_families(targets[0])
-    return audit_release(targets, protocol.sigma, protocol.delta, int(trials or usual), further)
-
-
-def _options(algorithm: AnyAlgorithm) -> Options:
-    if isinstance(algorithm, str | Path) and Path(algorithm).suffix.lower() == ".toml":
-        algorithm = read_config(Path(algorithm)).protocol.options()
-    return subject_of(algorithm).options
-
-
-def _protocol(**keys: Any) -> Protocol:
-    """The arguments, held to a config's limits."""
+def protocol_of(**keys: Any) -> Protocol:
+    """The arguments, held to a config's limits. Those that are None are left out."""
     unused = {"rounds": 1, "cohort_size": 1, "local_lr": 1, "clip_norm": 1}
-    return parse_section(Protocol, unused | keys)
+    return parse_section(Protocol, unused | {k: v for k, v in keys.items() if v is not None})

@@ -54,6 +54,11 @@ class Mechanism:
     """One round as an accountant sees it: a sampler, then noise of σS on a sum clipped to S.
 
     Before the first round, statistics of all users may be released with noise of their own.
+
+    A user has one turn in every `separation` rounds. With credit for sampling, each turn is a round
+    of its own at that many times the rate (Choquette-Choo et al. 2023, Theorem 4). Without, the run
+    is one Gaussian mechanism, whose Δ² after 1, 2, … turns is in `squared_sensitivities`. If that
+    is empty, Δ² is the number of turns. The private methods below count turns as their `rounds`.
     """
 
     sampling: Literal["poisson", "fixed"]
@@ -62,19 +67,35 @@ class Mechanism:
     noise_multiplier: float
     credit_for_sampling: bool = True
     statistics_noise: float = inf  # the multiplier of one Gaussian mechanism; ∞ if there is none
+    separation: int = 1
+    squared_sensitivities: tuple[float, ...] = ()
 
     @property
     def adjacency(self) -> str:
-        return "add or remove one user" if self.sampling == "poisson" else "replace one user"
+        if self.sampling == "fixed":
+            return "replace one user"
+        kept = ", with the others' rounds unchanged (zero-out)"
+        return "add or remove one user" + kept * bool(self.squared_sensitivities)
 
     @property
     def rate(self) -> float:
-        return self.cohort_size / self.clients if self.credit_for_sampling else 1
+        """A user's chance of taking part when it has a turn."""
+        rate = self.separation * self.cohort_size / self.clients
+        return min(rate, 1) if self.credit_for_sampling else 1
+
+    def turns(self, rounds: int) -> int:
+        """Return how many of so many rounds one user may take part in."""
+        return min(-(-rounds // self.separation), len(self.squared_sensitivities) or rounds)
+
+    def squared_sensitivity(self, turns: int) -> float:
+        """Return Δ²/S² of a user who is added, and takes all of so many turns."""
+        return self.squared_sensitivities[turns - 1] if self.squared_sensitivities else turns
 
     def epsilon(self, rounds: int, delta: float) -> Spent:
         """The least of the valid bounds on ε after `rounds` rounds."""
         if 0 in (self.noise_multiplier, self.statistics_noise):
             return Spent(inf, "none (not private)")
+        rounds = self.turns(rounds)
         unsampled = self._unsampled(rounds, delta)
         if self.rate == 1:
             everyone = self.cohort_size == self.clients
@@ -91,6 +112,8 @@ class Mechanism:
     def spend(self, rounds: int, delta: float) -> Guarantee:
         """The guarantee after each of `rounds` rounds. The last is exactly `epsilon`'s."""
         last, accountant = self.epsilon(rounds, delta)
+        turn_of_round = np.arange(rounds) // self.separation + 1
+        rounds = self.turns(rounds)
         marks = _accounted_rounds(rounds)
         if accountant != "PLD":
             earlier = [self._unsampled(t, delta) if last < inf else inf for t in marks[:-1]]
@@ -101,11 +124,12 @@ class Mechanism:
             earlier = np.max(each, axis=0).tolist()
         # ε only grows with the rounds, so a later mark's value is valid for an earlier round.
         epsilons = np.minimum.accumulate([last, *earlier[::-1]])[::-1]
-        by_round = epsilons[np.searchsorted(marks, np.arange(1, rounds + 1))]
+        by_round = epsilons[np.searchsorted(marks, turn_of_round.clip(max=rounds))]
         return Guarantee(by_round, delta, accountant, self.adjacency)
 
     def deltas(self, rounds: int, epsilons: _Array) -> _Array:
         """δ at each of the ascending `epsilons`: the whole claim, for an audit to test."""
+        rounds = self.turns(rounds)
         if self.rate == 1:
             return GaussianPrivacyLoss(self._together(rounds)).get_delta_for_epsilon(epsilons)
         if self._fft_share(rounds, 1e-5) == 1:
@@ -139,7 +163,8 @@ class Mechanism:
 
     def _together(self, rounds: int) -> float:
         """Without sampling, the statistics and the rounds are one Gaussian mechanism."""
-        return self._sigma / sqrt(rounds + (self._sigma / self.statistics_sigma) ** 2)
+        statistics = (self._sigma / self.statistics_sigma) ** 2
+        return self._sigma / sqrt(self.squared_sensitivity(rounds) + statistics)
 
     def _rounding(self, rounds: int) -> float:
         return (rounds + (self.statistics_noise < inf)) * _FFT_ROUNDING

@@ -38,9 +38,11 @@ def calibrate(mechanism: Mechanism, rounds: int, delta: float, target: float) ->
     if mechanism.statistics_sigma <= one_release:
         return None
     one_release /= math.sqrt(1 - (one_release / mechanism.statistics_sigma) ** 2)
-    rungs = [_rounded(min(max(2.01 * math.sqrt(rounds) * one_release, least), most))]
+    turns = mechanism.turns(rounds)
+    squared = mechanism.squared_sensitivity(turns)
+    rungs = [_rounded(min(max(2.01 * math.sqrt(squared) * one_release, least), most))]
     # The first steps are skipped on the central limit's word, and retraced if it was wrong.
-    likely = math.log1p((one_release * mechanism.rate) ** -2 / rounds) ** -0.5
+    likely = math.log1p((one_release * mechanism.rate) ** -2 / squared) ** -0.5
     while rungs[-1] / 4 > max(3 * likely, least):
         rungs.append(_rounded(rungs[-1] / 4))
     high = low = next((sigma for sigma in rungs[::-1] if excess(sigma) < 0), rungs[0])

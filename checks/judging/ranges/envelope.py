@@ -154,7 +154,9 @@ class Envelope:
         if not self.evidence.noised:
             return Interval.of(0.0)
         release = self.evidence.release
-        return _ANY_SIZE if release is None else self.limit * (release.noise_multiplier or 0)
+        if release is None or self.evidence.correlated:
+            return _ANY_SIZE
+        return self.limit * (release.noise_multiplier or 0)
 
     @cached_property
     def local(self) -> Interval:

@@ -38,8 +38,8 @@ class Audited:
         self.usual_trials = _TRIALS_IN_A_LOOP if of_user and of_user.looped else _TRIALS
         self.targets = [Target(self._sampler, f"simulator: {method.name}")]
         self.families = [
-            Family(probes.one_entry, self.targets, 1 / 10, SupportAttack),
-            Family(probes.non_finite, self.targets, 1 / 100),
+            Family("one entry", probes.one_entry, self.targets, 1 / 10, SupportAttack),
+            Family("non-finite", probes.non_finite, self.targets, 1 / 100),
         ]
 
     def _sampler(self, probe: Probe) -> Sampler:

@@ -9,6 +9,7 @@ import numpy as np
 from fedbound.checks.judging.evidence import Array
 from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Rates, Refusal, Sampler, draw
 from fedbound.checks.privacy.audit.probes import Probe, Survey, silence
+from fedbound.checks.privacy.audit.result import Finding
 from fedbound.theory.privacy.tradeoff import TradeOff
 
 _SCREENING_SHARE = 50  # a probe is screened on this fraction of the trials
@@ -28,6 +29,7 @@ class Target(NamedTuple):
 class Family(NamedTuple):
     """Probes of one kind, of which only the most promising on any of the targets is counted."""
 
+    name: str
     probes: Callable[[int, Survey], list[Probe]]
     targets: Sequence[Target]
     share: float  # of the audit's trials
@@ -49,13 +51,28 @@ class Candidate(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    candidate: Candidate
+    """The counted attacks on one probe, and the claim that they are held to."""
+
+    probe: str
+    planted_clients: int
     claimed: TradeOff
     rates: Rates
 
     @property
     def lead(self) -> float:
         return float(self.rates.leads(self.claimed).max())
+
+    def finding(self, family: str) -> Finding:
+        best = self.rates.leads(self.claimed).argmax()
+        return Finding(
+            family=family,
+            result="violated" if self.lead > 0 else "passed",
+            probe=self.probe,
+            planted_clients=self.planted_clients,
+            hit_rate=self.rates.hits[best],
+            false_alarm_rate=self.rates.false_alarms[best],
+            allowed_hit_rate=float(self.claimed.most_hits(self.rates.false_alarms[best])),
+        )
 
 
 class Auditor:
@@ -91,7 +108,7 @@ class Auditor:
         scores = {k: attacks[k].separation(4 * few) for k in sorted({0, *finalists.tolist()})}
         best = _plainest(scores, 4 * few)
         rates = family.attack(neighbours[best], 4 * few).rates(trials, level)
-        return Outcome(candidates[best], self._claimed, rates)
+        return Outcome(candidates[best].description, self._group, self._claimed, rates)
 
     def further(self, family: Family, trials: int, level: float) -> Outcome | None:
         """A probe that the mechanism refuses is skipped. None if that leaves nothing to count."""
@@ -103,11 +120,11 @@ class Auditor:
             return None
         with suppress(Refusal), self._noting(chosen.probe):
             attack = family.attack(chosen.neighbours(), 4 * _few(trials, chosen.probe))
-            outcome = Outcome(chosen, self._claimed, attack.rates(trials, level))
+            rates = attack.rates(trials, level)
             if not all(candidate.probe.finite for candidate in candidates):
                 quiet = chosen.target.sampler(silence(self._group))(10)
                 self._poisoned |= not np.isfinite(quiet[-1]).all()
-            return outcome
+            return Outcome(chosen.description, self._group, self._claimed, rates)
         return None
 
     def _screen(self, family: Family, candidates: list[Candidate], trials: int) -> Candidate | None:

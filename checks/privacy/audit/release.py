@@ -1,15 +1,16 @@
 """The audit of one release: a cohort's noisy mean, against the Gaussian mechanism's guarantee."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
 
 from fedbound.checks.privacy.audit import probes
 from fedbound.checks.privacy.audit.attack import EVENTS, Rates
-from fedbound.checks.privacy.audit.family import Auditor, Family, Outcome, Target
-from fedbound.checks.privacy.audit.result import Audit
+from fedbound.checks.privacy.audit.family import Auditor, Family, Target
+from fedbound.checks.privacy.audit.result import Audit, Finding
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.accounting import Mechanism
 from fedbound.theory.privacy.tradeoff import EPSILONS, TradeOff
@@ -36,7 +37,7 @@ def audit_release(
 ) -> Audit:
     """Attack `targets` with the best plain probe, on `trials` outputs with the user and without.
 
-    The `further` families follow in order, until one shows a violation.
+    The `further` families follow in order, and each has a result of its own.
 
     Heavy noise hides one client, and a fault with it. So a group of k is planted as well: the
     claim implies that the group is protected as one client is by σ/k. The further families
@@ -45,7 +46,7 @@ def audit_release(
     groups = sorted({1, min(max(round(noise_multiplier), 1), _LARGEST_GROUP)})
     level = (LEVEL - _FURTHER_LEVEL * bool(further)) / len(groups)
     affordable = {k: 3 * trials // (k + 2) for k in groups}  # the same number of updates
-    resolution = min(_resolution(noise_multiplier / k, affordable[k], level) for k in groups)
+    resolution = min(resolution_of(noise_multiplier / k, affordable[k], level) for k in groups)
     if resolution == 1:
         raise InputError(
             f"{trials:,} trials cannot test a noise multiplier of {noise_multiplier:g}: "
@@ -55,51 +56,55 @@ def audit_release(
                 else "that is too few. Raise trials."
             )
         )
-    auditors = {k: Auditor(k, _claimed(noise_multiplier / k)) for k in groups}
+    auditors = {k: Auditor(k, gaussian_claim(noise_multiplier / k)) for k in groups}
     group = groups[-1]
 
-    def first_violation(before_plain: bool) -> Outcome | None:
+    def findings(before_plain: bool) -> Iterator[Finding]:
         for family in (f for f in further if f.before_plain == before_plain):
             each = _FURTHER_LEVEL / len(further)
-            share = _trials(family.share, affordable[group], noise_multiplier / group, each)
+            share = enough_trials(family.share, affordable[group], noise_multiplier / group, each)
             outcome = auditors[group].further(family, share, each)
-            if outcome and outcome.lead > 0:
-                return outcome
-        return None
+            refused = Finding(family=family.name, result="skipped", probe="its probes were refused")
+            yield outcome.finding(family.name) if outcome else refused
 
-    early = first_violation(before_plain=True)
-    plain = Family(probes.plain, targets, 1)
+    early, plain = [*findings(before_plain=True)], Family("plain", probes.plain, targets, 1)
     outcomes = [auditors[k].plain(plain, affordable[k], level) for k in groups]
-    broken = next((outcome for outcome in outcomes if outcome.lead > 0), early)
-    worst = broken or first_violation(before_plain=False) or outcomes[0]
-    best = worst.rates.leads(worst.claimed).argmax()
+    found = [o.finding("plain" + ", in a group" * (o.planted_clients > 1)) for o in outcomes]
+    found += [*early, *findings(before_plain=False)]
     claim = gaussian(noise_multiplier).epsilon(1, delta)
-    return Audit(
+    return summarised(
+        found,
+        outcomes[0].rates,
         epsilon_claimed=claim.epsilon,
-        epsilon_lower=outcomes[0].rates.epsilon(delta),
-        violated=worst.lead > 0,
         noise_multiplier=noise_multiplier,
         delta=delta,
-        confidence=1 - LEVEL,
         adjacency=adjacency,
         accountant=claim.accountant,
         trials=trials,
-        probe=worst.candidate.description,
-        planted_clients=int(worst.candidate.probe.planted.sum()),
-        hit_rate=worst.rates.hits[best],
-        false_alarm_rate=worst.rates.false_alarms[best],
-        allowed_hit_rate=float(worst.claimed.most_hits(worst.rates.false_alarms[best])),
         resolution=resolution,
-        curve=outcomes[0].rates.frontier(),
         notes=auditors[group].notes,
     )
 
 
-def _claimed(noise_multiplier: float) -> TradeOff:
+def summarised(found: list[Finding], on_one_client: Rates, **fields: Any) -> Audit:
+    """Return the audit, led by its first violation or else by its first family."""
+    worst = next((one for one in found if one.result == "violated"), found[0])
+    return Audit(
+        epsilon_lower=on_one_client.epsilon(fields["delta"]),
+        violated=worst.result == "violated",
+        confidence=1 - LEVEL,
+        curve=on_one_client.frontier(),
+        families=found,
+        **worst.model_dump(exclude={"family", "result"}),
+        **fields,
+    )
+
+
+def gaussian_claim(noise_multiplier: float) -> TradeOff:
     return TradeOff(gaussian(noise_multiplier).deltas(1, EPSILONS))
 
 
-def _trials(share: float, trials: int, noise_multiplier: float, level: float) -> int:
+def enough_trials(share: float, trials: int, noise_multiplier: float, level: float) -> int:
     """A share of the trials, or more if with so few even a flawless attack would show nothing.
 
     No errors in n trials bound their rate by about ln(1/level)/n, and the claim allows an attack
@@ -109,9 +114,9 @@ def _trials(share: float, trials: int, noise_multiplier: float, level: float) ->
     return int(min(trials, max(share * trials, _FEWEST_TRIALS, flawless)))
 
 
-def _resolution(noise_multiplier: float, trials: int, level: float) -> float:
+def resolution_of(noise_multiplier: float, trials: int, level: float) -> float:
     """The least share of missing noise that typical counts would show; 1 if none would."""
-    claimed = _claimed(noise_multiplier)
+    claimed = gaussian_claim(noise_multiplier)
     for missing in np.arange(1, 100) / 100:
         shift = 1 / (noise_multiplier * (1 - missing))
         cuts = np.linspace(0, shift, EVENTS | 1)

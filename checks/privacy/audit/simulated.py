@@ -65,7 +65,7 @@ def sending(
     return Config(objective=objective, protocol=rules, device="cpu")
 
 
-class _Staged(RandomDraws):
+class Staged(RandomDraws):
     """Draws whose cohorts an audit has arranged."""
 
     arrange: Callable[[int, Cohort], Cohort]
@@ -116,9 +116,7 @@ def simulated_sampler(
     @torch.inference_mode()
     def sample(trials: int) -> Array:
         seed = next(seeds)
-        draws = _Staged(
-            problem, method, seed, trials, Secret(seed.to_bytes(16)) if secret else None
-        )
+        draws = Staged(problem, method, seed, trials, Secret(seed.to_bytes(16)) if secret else None)
         draws.arrange, run = arrange, bind(config, draws)
         if realised_divisor:
             rules = _RealisedDivisor(draws), *method.server_rules
@@ -146,14 +144,17 @@ def simulator_families(clip_norm: float, noise_multiplier: float, seed: int) -> 
     secret = _targets(_SECRET, clip_norm, noise_multiplier, streams)
     both = [plain[0], options[-1]]
     return [
-        *(Family(probes.plain, [target], 1 / 40, SupportAttack) for target in options),
-        Family(probes.one_entry, plain, 1 / 40, SupportAttack),
-        Family(probes.one_entry, secret, 1 / 40, SupportAttack),
-        Family(probes.consecutive, secret, 1 / 300),
-        Family(probes.carried_over, both, 1 / 300),
-        Family(probes.consecutive, both, 1 / 300),
-        Family(probes.wide, plain[:1], 1 / 1000, SupportAttack),
-        Family(probes.non_finite, both, 1 / 1000),
+        *(
+            Family(f"plain, with {name}", probes.plain, [target], 1 / 40, SupportAttack)
+            for name, target in zip(_OPTIONS, options, strict=True)
+        ),
+        Family("one entry", probes.one_entry, plain, 1 / 40, SupportAttack),
+        Family("one entry, with secret noise", probes.one_entry, secret, 1 / 40, SupportAttack),
+        Family("consecutive, with secret noise", probes.consecutive, secret, 1 / 300),
+        Family("carried over", probes.carried_over, both, 1 / 300),
+        Family("consecutive", probes.consecutive, both, 1 / 300),
+        Family("large tensors", probes.wide, plain[:1], 1 / 1000, SupportAttack),
+        Family("non-finite", probes.non_finite, both, 1 / 1000),
         statistics_family(noise_multiplier, streams.spawn(1)[0]),
     ]
 

@@ -45,4 +45,6 @@ def statistics_family(noise_multiplier: float, stream: np.random.SeedSequence) -
     def sampler(probe: Probe) -> Sampler:
         return lambda trials: outputs(int(probe.updates.any(1).sum()), trials)
 
-    return Family(probes, [Target(sampler, "simulator: private statistics")], 1 / 150)
+    return Family(
+        "private statistics", probes, [Target(sampler, "simulator: private statistics")], 1 / 150
+    )

@@ -85,6 +85,8 @@ class Rounds:
         self.randomness = Randomness(knowledge, groups, s, options.cohorts)
         if options.cohorts in ("weighted", "cyclic") and not self.randomness.everyone:
             raise Untraceable(f"{options.cohorts} cohorts that leave clients out")
+        if options.correlated or options.limited:
+            raise Untraceable("correlated noise, or limits on participation")
         if not same(s.kappa, ONE):
             raise Untraceable("a mask")
         assumed = FunctionClass(s.L, False, s.mu, settings.least_mu, s.sigma_g, s.G, None, s.L_f)

@@ -108,6 +108,10 @@ class Space:
             self.values["heavy"] = [1, 3, 1 / 3, 16, 1 / 16, 1024]
         if cohorts in ("replacement", "cyclic"):
             narrowings.append(ALLOWED[theory.FIXED_SIZE])
+        if claim.algorithm.options.grouped:
+            narrowings.append(ALLOWED[theory.POISSON])
+        if claim.algorithm.options.correlated:
+            narrowings.append({"noise_at": ["server"]})
         narrowed = set[str]()
         for allowed in *narrowings, *implied(claim.given):
             for knob, values in allowed.items():

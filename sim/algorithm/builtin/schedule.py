@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fedbound.sim.algorithm.prose import in_words
-from fedbound.sim.algorithm.rules import Now
+
+if TYPE_CHECKING:  # `fedbound privacy` must not wait for torch
+    from fedbound.sim.algorithm.rules import Now
 
 # Of s = t/over, and the factor at s = 1 of those that end there.
 SHAPES: dict[str, Callable[[float, float], float]] = {
@@ -51,8 +54,11 @@ class Schedule:
     by_step: bool
 
     @in_words(_factor_in_words)
-    def factor(self, now: Now, step: int) -> float:
-        t = now.round * now.local_steps + step if self.by_step else now.round
+    def factor(self, now: "Now", step: int) -> float:
+        return self.at(now.round * now.local_steps + step if self.by_step else now.round)
+
+    def at(self, t: int) -> float:
+        """Return the factor in round t, or in local step t of the run if it goes by steps."""
         listed = self.factors[min(t, len(self.factors) - 1)]
         rise = min(1, (t + 1) / self.warmup) if self.warmup else 1
         return listed * rise * SHAPES[self.shape](t / self.over, self.final)

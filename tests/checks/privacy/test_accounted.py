@@ -184,9 +184,13 @@ def test_a_new_key_of_the_protocol_must_reach_the_method():
     changes |= {"error_feedback": False, "control_variates": True, **EVERY_ONE["own"]}
     changes |= {"rounds": 2, "cohort_size": 2, "local_steps": 2, "cohorts": "weighted"}
     changes |= {"projection_shape": "ball"}
+    noises = {"noise": "blt", "bands": 2, "noise_coefficients": [1, 1], "buffers": 2}
+    changes |= noises | {"min_separation": 2, "max_participations": 2}
     for key in Protocol.model_fields.keys() - elsewhere:
         value = changes.get(key, "linear" if key.endswith("schedule") else 0.7)
         before = {} if key == "algorithm" else base
+        if key in noises:
+            before = {"min_separation": 3, "noise": "blt" if key == "buffers" else "banded"}
         assert replace(method(**before | {key: value}), name="") != replace(
             method(**before), name=""
         )
