@@ -13,6 +13,7 @@ from fedbound.checks.judging.results import Result
 from fedbound.checks.papers import FIRST_PAPER, library
 from fedbound.sim.config.file import sections
 from fedbound.sim.config.options import ScheduleTable
+from fedbound.sim.config.protocol import CHOOSABLE, Protocol
 from fedbound.sim.measure.catalogue import QUANTITIES
 from fedbound.sim.measure.for_proofs import UNSTORED
 from fedbound.sim.measure.quantity import Detail
@@ -146,6 +147,8 @@ def sweep_columns():
 
 def keys(schema):
     def default(field):
+        if field in [Protocol.model_fields[key] for key in CHOOSABLE]:
+            return "[chosen](training.md#the-defaults) on data"
         if field.is_required():
             return "required"
         return "" if field.default is None else f"`{str(field.default).lower()}`"

@@ -7,6 +7,7 @@ from fedbound.sim.store.folder import RunFolder
 from fedbound.theory import Setting
 
 _MOSTLY_SHORTER = 0.5  # of `Split.aligned`
+_ONLY_SHORTER = 0.9  # beyond this, more rounds gained as much as a larger clip in every trial
 # Half the server step halves a variance, and can quadruple what is left to optimise.
 _WORTH_SLOWING = 6
 
@@ -42,6 +43,10 @@ def advise(cause: str, run: RunFolder, s: Setting, found: Split) -> Advice:
     if cause in ("sampling", "privacy_noise"):
         return _against_variance(run, s, found)
     private = s.sigma > 0
+    if cause == "clip" and private and left > variance and not found.overshoots:
+        if found.aligned > _ONLY_SHORTER:
+            return Advice("raise", "rounds", " or server_lr; this bias only shortens the steps")
+        return Advice("raise", "clip_norm", ", or rounds, since the loss is still falling")
     return {
         "optimisation": Advice(
             "raise", "rounds", " (which costs privacy)" * private + " or server_lr"

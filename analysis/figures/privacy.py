@@ -42,7 +42,9 @@ def run_privacy(run: RunFolder, s: theory.Setting) -> list[Illustration]:
         return [Illustration("Privacy", None, "The run adds no noise, and is not private.")]
     if why := run.summary.not_private:
         return [Illustration("Privacy", None, f"The run is not private, since {why}.")]
-    return [_spent(run, s)] if s.algorithm else [_spent(run, s), _theorem1(run, s)]
+    if s.algorithm:
+        return [_spent(run, s)]
+    return [_spent(run, s), _theorem1(run, s)._replace(folded=run.config.on_own_data)]
 
 
 def spending(run: RunFolder) -> str:

@@ -41,21 +41,21 @@ _TRAINING_PANELS: dict[str, dict[str, Any]] = {
 def illustrate(run: RunFolder, s: theory.Setting) -> list[Illustration]:
     """Training and privacy first, then what the theory says of them."""
     with np.errstate(all="ignore"):
-        lead = _training(run), *run_privacy(run, s)
+        lead = training_figure(run), *run_privacy(run, s)
         if s.algorithm:  # the other figures set a run against the theory of DP-FedAvg
             exact = exact_figure(run) if is_linear(run.config.protocol) else []
             return [*lead, *exact, *state_figures(run), diagnosis_figure(run, s)]
-        return [
-            *lead,
-            diagnosis_figure(run, s),
+        of_paper = [
             *sharp_table(run, s),
             *exact_figure(run),
             *certified_figure(run),
             bounds_figure(run, s),
             _clip_gap(run, s),
             _noise_error(run, s),
-            *state_figures(run),
         ]
+        if run.config.on_own_data:
+            of_paper = [one._replace(folded=True) for one in of_paper]
+        return [*lead, diagnosis_figure(run, s), *of_paper, *state_figures(run)]
 
 
 def _clip_gap(run: RunFolder, s: theory.Setting) -> Illustration:
@@ -110,7 +110,7 @@ def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
     return Illustration("Noise error", figure, caption, data=table.means())
 
 
-def _training(run: RunFolder) -> Illustration:
+def training_figure(run: RunFolder) -> Illustration:
     """Draw the loss, the gradient's norm and, if it was taken along the way, the test accuracy."""
     rounds, note = run.rounds.dropna(subset="loss"), run.summary.sampled_curves
     if rounds.empty:

@@ -18,11 +18,13 @@ _FOLDS = 0, 1
 def recommended(trials: Trials, given: Protocol, clients: int) -> Protocol:
     """Each key in turn is doubled or halved, for as long as that pays."""
 
+    simulated = trials.folds[0].most.clients
+
     def loss(protocol: Protocol) -> float:
         work = protocol.rounds * protocol.cohort_size / (given.rounds * given.cohort_size)
         if work > MOST_WORK or protocol.cohort_size > clients:
             return math.inf
-        if protocol.shortage(clients, protocol.cohort_size, protocol.rounds):
+        if protocol.shortage(simulated, protocol.cohort_size, protocol.rounds):
             return math.inf
         try:
             found = np.mean([trials.runs(protocol, k).scores["loss"] for k in _FOLDS])

@@ -36,6 +36,7 @@ class Section:
     settings: dict[str, Any] = field(default_factory=dict)  # a run's, to set it beside others
     results: dict[str, Any] = field(default_factory=dict)
     coverage: list[str] = field(default_factory=list)  # what a run's ε covers
+    on_own_data: bool = False  # the paper's theory then goes behind a fold
 
 
 def search_section(folder: Path, verdicts: Verdicts) -> Section:
@@ -59,6 +60,7 @@ def run_section(folder: Path, verdicts: Verdicts | None) -> Section:
         _settings(run),
         _results(run, verdicts),
         coverage(run.config, run.summary),
+        run.config.on_own_data,
     )
 
 

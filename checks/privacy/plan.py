@@ -9,6 +9,7 @@ from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.config.assemble import method_of
+from fedbound.sim.config.recipe import completed
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.problems.binding import prepare
@@ -24,9 +25,10 @@ class AccountedRun:
     """
 
     def __init__(self, config: Config, problem: Problem, secret: Secret | None = None):
-        config.protocol.require_clients(problem.clients, "protocol.")
+        config = settled(config, problem)
+        config.protocol.require_clients(problem.clients, "protocol.", problem.stated_clients)
         self.target_epsilon, upfront = config.protocol.target_epsilon, _upfront(problem)
-        self.config = calibrated(settled(config, problem), problem.stated_clients, upfront)
+        self.config = calibrated(config, problem.stated_clients, upfront)
         self.run = prepare(self.config, problem, secret)
         mechanism, self.not_private = _mechanism(self.run.method, self.run.problem)
         delta = self.config.protocol.delta
@@ -41,9 +43,11 @@ class AccountedRun:
 def settled(config: Config, problem: Problem) -> Config:
     """Return the config with all that follows from its problem written in.
 
-    That is δ, the dtype, the statistics' noise, and the rounds that `max_epsilon` buys.
+    That is the settings that were left open, δ, the dtype, the statistics' noise, and the rounds
+    that `max_epsilon` buys.
     """
-    protocol = config.protocol.for_clients(problem.stated_clients)
+    protocol = completed(config, problem.stated_clients, len(problem.start))
+    protocol = protocol.for_clients(problem.stated_clients)
     config = config.model_copy(update={"protocol": protocol})
     if config.data is not None and config.data.statistics_noise is None:
         data = config.data.model_copy(update={"statistics_noise": problem.statistics_noise})

@@ -12,10 +12,15 @@ from fedbound.sim.errors import InputError
 from fedbound.sim.noise.matrix import NoiseMatrix
 from fedbound.sim.noise.workload import Dynamics
 
+# On data, these keys may be left out. They are then OPEN until `recipe.py` has chosen them.
+CHOOSABLE, OPEN = ("rounds", "cohort_size", "local_lr", "clip_norm"), 0
+
 
 class _FedAvg(Section):
-    rounds: Count = Field(ge=1, le=10**6, description="T")
-    cohort_size: Count = Field(ge=1, description="P, at most N; the mean under Poisson sampling")
+    rounds: Count = Field(default=OPEN, ge=1, le=10**6, description="T")
+    cohort_size: Count = Field(
+        default=OPEN, ge=1, description="P, at most N; the mean under Poisson sampling"
+    )
     sampling: Annotated[Literal["poisson", "fixed"], AnyCase] = Field(
         default="poisson", description="each client with probability P/N, or exactly P of them"
     )
@@ -26,9 +31,11 @@ class _FedAvg(Section):
         le=10**5,
         description="rows per gradient, drawn with replacement; default the full gradient",
     )
-    local_lr: Number = Field(ge=1e-30, le=1e30, description="η_l")
+    local_lr: Number = Field(default=OPEN, ge=1e-30, le=1e30, description="η_l")
     server_lr: Number = Field(default=1.0, ge=1e-30, le=1e30, description="η_g")
-    clip_norm: Number = Field(ge=1e-30, le=1e30, description="S; a large one turns clipping off")
+    clip_norm: Number = Field(
+        default=OPEN, ge=1e-30, le=1e30, description="S; a large one turns clipping off"
+    )
     noise_multiplier: Number | None = Field(
         default=None, ge=0, le=1e6, description="σ: 0 (not private), or at least 1e-6"
     )
@@ -77,6 +84,10 @@ class Protocol(Options, _FedAvg):
         if self.noise_multiplier is None:
             raise InputError("only a new run can have a target_epsilon; give noise_multiplier.")
         return self.noise_multiplier
+
+    @property
+    def open_keys(self) -> list[str]:
+        return [key for key in CHOOSABLE if getattr(self, key) == OPEN]
 
     @property
     def noise_adder(self) -> Literal["clients", "server"]:
@@ -154,13 +165,14 @@ class Protocol(Options, _FedAvg):
         digits = len(str(clients - 1))  # so that N ≤ 10**digits
         return self.model_copy(update={"delta": min(self.delta, float(f"1e-{digits + 1}"))})
 
-    def require_clients(self, clients: int, prefix: str = "") -> None:
+    def require_clients(self, clients: int, prefix: str = "", stated: int = 0) -> None:
+        """Raise InputError if the clients are too few. Turns may be planned for a `stated` N."""
         if self.cohort_size > clients:
             raise InputError(
                 f"{prefix}cohort_size is {self.cohort_size} but there are only {clients} clients; "
                 f"lower it to {clients} or less."
             )
-        if reason := self.shortage(clients, self.cohort_size, self.rounds):
+        if reason := self.shortage(max(clients, stated), self.cohort_size, self.rounds):
             raise InputError(f"{reason}.")
 
     @model_validator(mode="after")
@@ -195,6 +207,10 @@ class Protocol(Options, _FedAvg):
             raise ValueError("delta is too small to compute ε for; raise it to 1e-30 or more")
         if 0 < (self.noise_multiplier or 0) < 1e-6:
             raise ValueError("noise_multiplier is below 1e-6; use 0 for a run without noise")
-        if self.clip_quantile is not None and self.noise_multiplier is not None:
+        if (
+            self.clip_quantile is not None
+            and self.noise_multiplier is not None
+            and self.cohort_size
+        ):
             self.count_deviation()
         return self

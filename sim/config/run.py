@@ -198,6 +198,8 @@ class Config(Section):
         _require_known(self.format)  # as written, it may have been 2.0, or "2"
         if (self.data is None) == (self.objective is None):
             raise ValueError("give exactly one of [data] and [objective]")
+        if self.objective is not None and (lacking := self.protocol.open_keys):
+            raise ValueError(f"protocol.{lacking[0]} is missing; add it")
         if self.objective is not None and self.model is not None:
             raise ValueError("[model] goes with [data], not with [objective]; remove it")
         if self.objective is not None and self.engine == "vmap":

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from fedbound.sim.config import recipe
 from fedbound.sim.config.data import Data
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Model
@@ -19,6 +20,7 @@ AMPLE, SCARCE = 300, 60
 _LEAST_SHARE, _MOST_SHARE, _UTMOST_SHARE = 0.05, 0.3, 0.5
 _COUNT_SHARE = 0.03  # of ε, at most
 _COUNT_ERROR = 0.1  # the noise on the count need not be smaller than this share of a cohort
+_SMALL_COHORT = 300  # stands in for a cohort size that is yet to be chosen by the count
 SELECTION_SHARE = 0.1  # of δ
 
 
@@ -34,9 +36,9 @@ def count_epsilon(protocol: Protocol) -> float:
         from dp_accounting import get_epsilon_gaussian
 
         with np.errstate(divide="ignore"):  # the ε of the run if it sampled everyone
-            turns = protocol.participations(protocol.rounds)
+            turns = protocol.participations(protocol.rounds or recipe.ROUNDS)
             budget = get_epsilon_gaussian(protocol.sigma / math.sqrt(turns), 1e-5)
-    enough = 1 / (_COUNT_ERROR * protocol.cohort_size)
+    enough = 1 / (_COUNT_ERROR * (protocol.cohort_size or _SMALL_COHORT))
     return float(f"{max(min(_COUNT_SHARE * budget, enough), 1e-9):.2g}")
 
 
@@ -55,8 +57,9 @@ def usual_noise(
         with np.errstate(divide="ignore"):  # of a δ(ε) that underflows, far from the answer
             whole = sensitivity * get_sigma_gaussian(budget, protocol.for_clients(clients).delta)
     elif protocol.sigma:
-        sigma, turns = protocol.sigma / sensitivity, protocol.participations(protocol.rounds)
-        rate = 1 if protocol.limited else protocol.separation * protocol.cohort_size / clients
+        rounds, size = recipe.sizes(protocol, clients)
+        sigma, turns = protocol.sigma / sensitivity, protocol.participations(rounds)
+        rate = 1 if protocol.limited else protocol.separation * size / clients
         one_round = min(rate**2 * math.expm1(min(sigma**-2, 100)), sigma**-2)  # by the CLT
         whole = sensitivity * math.sqrt((1 - _MOST_SHARE) / (turns * one_round))
     else:

@@ -100,7 +100,10 @@ class Pilot:
     def _population(self, config: Config, data: Federation, given: Statistics | None) -> Learner:
         problem = build_problem(config, data=data, statistics=given)
         assert isinstance(problem, Learner)
+        protocol = config.protocol  # whose turns need room, also for a cohort that is doubled
+        laps = protocol.participations(protocol.rounds) or 1
+        cohorts = max(16, 2 * protocol.separation, 2 * -(-protocol.rounds // laps))
         problem.repeat_clients(
-            min(self.clients, max(_MOST_SIMULATED, 16 * config.protocol.cohort_size))
+            min(self.clients, max(_MOST_SIMULATED, cohorts * protocol.cohort_size))
         )
         return problem

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.results import Result, Verdicts, write_verdicts
@@ -19,7 +19,10 @@ from fedbound.sim.config.file import parse_config, read_config, read_tables
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
-from fedbound.sim.files.lock import new_folder, require_unused
+from fedbound.sim.files.lock import new_folder, numbered_folder, require_unused
+
+if TYPE_CHECKING:
+    from fedbound._train import Trained
 
 AnyPath = str | os.PathLike[str]
 Claims = AnyPath | Iterable[Claim] | None
@@ -74,6 +77,15 @@ def run(
     return Path(out)
 
 
+def folder_of(run: "AnyPath | Trained") -> Path:
+    """Return a run's folder. One that `train` was not asked to store is in a temporary one."""
+    if isinstance(run, str | os.PathLike):
+        return Path(run)
+    if not (kept := getattr(run, "_kept_in", None)) or not kept.is_dir():
+        raise InputError("that is no stored run. Give a run folder, or what `train` just returned.")
+    return kept
+
+
 def ledger(paper: Names) -> Mapping[str, Claim]:
     """Look up the built-in claims of one or more papers.
 
@@ -119,12 +131,16 @@ def check(
     return verdicts
 
 
-def report(*folders: AnyPath, out: AnyPath | None = None, export: AnyPath | None = None) -> Path:
+def report(
+    *folders: "AnyPath | Trained", out: AnyPath | None = None, export: AnyPath | None = None
+) -> Path:
     """Write one self-contained HTML report on runs, sweeps and searches.
 
     Args:
-        folders: One or more folders that `run`, `train`, `sweep` or `verify` wrote.
-        out: The page to write, ending in .html. By default it is report.html in the first folder.
+        folders: One or more folders that `run`, `train`, `sweep` or `verify` wrote, or what
+            `train` returned.
+        out: The page to write, ending in .html. By default it is report.html in the first folder,
+            or for a run that was not stored in a new folder under fedbound-out.
         export: A folder that also gets each figure as PDF and each table as CSV.
 
     Returns:
@@ -132,15 +148,17 @@ def report(*folders: AnyPath, out: AnyPath | None = None, export: AnyPath | None
     """
     if not folders:
         raise InputError("no folder was given. Give at least one run folder.")
-    page = Path(out) if out is not None else Path(folders[0]) / "report.html"
+    paths = [folder_of(one) for one in folders]
+    if out is None and getattr(folders[0], "folder", paths[0]) is None:
+        with numbered_folder("fedbound-out/report") as new:
+            return report(*folders, out=new / "report.html", export=export)
+    page = Path(out) if out is not None else paths[0] / "report.html"
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{page} is not the name of a page. End it in .html.")
 
     from fedbound.analysis.report.page import render_report
 
-    html = render_report(
-        [Path(folder) for folder in folders], None if export is None else Path(export)
-    )
+    html = render_report(paths, None if export is None else Path(export))
     page.parent.mkdir(parents=True, exist_ok=True)
     write_whole(page, html.encode())
     return page

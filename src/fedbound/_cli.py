@@ -430,9 +430,14 @@ def replay(
 
 @app.command()
 def privacy(
-    clients: Annotated[int, typer.Option(metavar="N", help="Users in all.")],
-    cohort_size: Annotated[int, typer.Option(metavar="P", help="Users in a round, on average.")],
-    rounds: Annotated[int, typer.Option(metavar="T")],
+    runs: Annotated[
+        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Runs on the same users.")
+    ] = None,
+    clients: Annotated[int | None, typer.Option(metavar="N", help="Users in all.")] = None,
+    cohort_size: Annotated[
+        int | None, typer.Option(metavar="P", help="Users in a round, on average.")
+    ] = None,
+    rounds: Annotated[int | None, typer.Option(metavar="T")] = None,
     delta: Annotated[
         float | None,
         typer.Option(metavar="D", help="The δ of every ε.", show_default="1e-5, or under 0.1/N"),
@@ -461,9 +466,10 @@ def privacy(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Compute a run's ε from its noise, or its noise from a target ε."""
+    """Compute a run's ε from its noise, its noise from a target ε, or the total ε of runs."""
     with _bad_input_exits():
         guarantee = _privacy.privacy(
+            *runs or (),
             clients=clients,
             cohort_size=cohort_size,
             rounds=rounds,
@@ -486,7 +492,11 @@ def privacy(
     else:
         from fedbound import _terminal
 
-        _terminal.show_privacy(guarantee, clients)
+        if isinstance(guarantee, _privacy.RunPrivacy):
+            for line in f"In total: {guarantee.in_words}", *guarantee.coverage:
+                _terminal.say(line)
+        else:
+            _terminal.show_privacy(guarantee, clients or 1)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from fedbound._api import AnyPath, require_clients, tables_of
 from fedbound.analysis.forecast.result import WARNING, AtEpsilon, Forecast, Outlook
 from fedbound.sim.config.file import parse_config, parse_section
 from fedbound.sim.config.protocol import Protocol
+from fedbound.sim.config.recipe import completed
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.atomic import write_whole
@@ -114,9 +115,11 @@ def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bo
         )
 
     pilot, forecasts = Pilot(configs[0], clients), []
+    size = len(next(pilot.folds(configs[0])).most.start) if configs[0].protocol.open_keys else 0
+    protocols = (completed(config, pilot.clients, size) for config in configs)
     configs = [
-        config.model_copy(update={"protocol": config.protocol.for_clients(pilot.clients)})
-        for config in configs
+        config.model_copy(update={"protocol": protocol.for_clients(pilot.clients)})
+        for config, protocol in zip(configs, protocols, strict=True)
     ]
     notes = [*delta_warning(configs[0].protocol.delta, pilot.clients)]
     configs[0].protocol.require_clients(pilot.clients, "protocol.")

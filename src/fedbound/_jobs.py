@@ -17,6 +17,8 @@ from fedbound.analysis.diagnosis import overlay
 from fedbound.checks.privacy.plan import AccountedRun, settled
 from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.config.assemble import own_algorithm
+from fedbound.sim.config.file import read_config
+from fedbound.sim.config.recipe import as_chosen_before, in_words
 from fedbound.sim.config.run import Config
 from fedbound.sim.files.lock import locked, require_unused
 from fedbound.sim.measure.pace import paced
@@ -35,6 +37,7 @@ from fedbound.sim.store.trained import write_model
 
 _WARNING = "Warning: "
 _NOTICEABLE_WORK = 10**8
+_REDRAW_SECONDS = 0.5
 _QUIET_SECONDS = 30  # between lines of progress, where no bar can move
 
 
@@ -45,15 +48,21 @@ def simulate(
     progress: bool,
     resume: bool = False,
     keeps_model: bool = True,
+    tells_choice: bool = False,
 ) -> Tensor:
     """An accounted run into `folder`, or with `resume` the rest of the one that is there.
 
-    `keeps_model` also stores what `release` needs.
+    `keeps_model` also stores what `release` needs. `tells_choice` prints the settings that were
+    chosen, even without `progress`.
     Returns the final models. Raises FolderBusy, Diverged or another InputError.
     """
-    asked, config = config.protocol.rounds, settled(with_code_loaded(config), problem)
+    earlier, started = None, resume and (folder / "summary.json").exists()
+    if started and config.protocol.open_keys and (folder / "config.toml").exists():
+        config = as_chosen_before(config, read_config(folder / "config.toml"))
+    given, config = config.protocol, settled(with_code_loaded(config), problem)
+    asked, choice = given.rounds, in_words(given, config.protocol)
+    problem.notes = [*problem.notes, *choice]
     with ExitStack() as held:
-        earlier, started = None, resume and (folder / "summary.json").exists()
         if started:
             held.enter_context(locked(folder))
             earlier = earlier_run(folder, config, problem)
@@ -86,6 +95,8 @@ def simulate(
             ):
                 print(line, file=sys.stderr)
         else:
+            for line in choice if tells_choice else ():
+                print(line, file=sys.stderr)
             for note in filter(lambda note: note.startswith(_WARNING), problem.notes):
                 warnings.warn(note.removeprefix(_WARNING), stacklevel=3)
         accounting = Accounting(
@@ -145,22 +156,40 @@ class _Bar:
 @contextmanager
 def bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[_Bar]:
     columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
-    console = Console(stderr=True)
-    with bars.Progress("{task.description}", *columns, console=console, disable=not shown) as live:
+    # A notebook redraws a line after a carriage return. Rich's own way there needs ipywidgets.
+    console = Console(stderr=True, force_jupyter=False)
+    in_cell = shown and in_notebook()
+    hidden = in_cell or not shown
+    with bars.Progress("{task.description}", *columns, console=console, disable=hidden) as live:
         live.add_task(title, total=total, completed=done)
         task, ended = live.tasks[0], threading.Event()
 
+        def told() -> str:
+            elapsed = timedelta(seconds=round(task.elapsed or 0))
+            return f"{title}: {task.completed:,} of {total:,} after {elapsed}"
+
         def tell() -> None:
             while not ended.wait(_QUIET_SECONDS):
-                elapsed = timedelta(seconds=round(task.elapsed or 0))
-                say(shown, f"{title}: {task.completed:,} of {total:,} after {elapsed}")
+                say(shown, told())
 
-        if not console.is_interactive:
-            threading.Thread(target=tell, daemon=True).start()
+        def redraw() -> None:
+            while not ended.wait(_REDRAW_SECONDS):
+                print(f"\r{told()}", end="", file=sys.stderr, flush=True)
+
+        teller = threading.Thread(target=redraw if in_cell else tell, daemon=True)
+        if in_cell or not console.is_interactive:
+            teller.start()
         try:
             yield _Bar(live, task.id)
         finally:
             ended.set()
+            if in_cell:
+                teller.join()
+                print(f"\r{told()}", file=sys.stderr)
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
 
 
 def say(shown: bool, line: str) -> None:

@@ -1,13 +1,17 @@
 """The accountant as a function, for runs that are only planned. It does not import torch."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
-from fedbound._api import require_clients
+from fedbound._api import AnyPath, folder_of, require_clients
 from fedbound.sim.config.file import parse_section
 from fedbound.sim.config.protocol import Protocol
+from fedbound.sim.errors import InputError
+
+if TYPE_CHECKING:
+    from fedbound._train import Trained
 
 
 class Privacy(BaseModel):
@@ -29,12 +33,29 @@ class Privacy(BaseModel):
     accountant: str
     adjacency: str
 
+    @property
+    def in_words(self) -> str:
+        """ε, δ, the adjacency and the accountant, in one line."""
+        from fedbound.analysis.wording import guarantee
+
+        return guarantee(self.epsilon, self.delta, self.adjacency, self.accountant)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """The short form that a notebook shows."""
+        printer.text(f"{self.in_words}, with σ = {self.noise_multiplier:g}")
+
+
+class RunPrivacy(Privacy):
+    """The guarantee of stored runs, with what it covers. Of several, σ is the least of theirs."""
+
+    coverage: list[str]
+
 
 def privacy(
-    *,
-    clients: int,
-    cohort_size: int,
-    rounds: int,
+    *runs: "AnyPath | Trained",
+    clients: int | None = None,
+    cohort_size: int | None = None,
+    rounds: int | None = None,
     delta: float | None = None,
     noise_multiplier: float | None = None,
     target_epsilon: float | None = None,
@@ -49,12 +70,14 @@ def privacy(
     server_momentum: float | None = None,
     server_lr_schedule: Any = None,
 ) -> Privacy:
-    """Compute the ε of a run from its noise, or the least noise that meets a target ε.
+    """Compute the ε of a planned run, the least noise for a target ε, or the total ε of runs.
 
     Each round is a Gaussian mechanism on a sampled cohort, and docs/privacy.md says how the rounds
     are composed. A private run on your data spends a little more, on its survey and its statistics.
 
     Args:
+        runs: Run folders, or what `train` returned, that trained on the same users. With these,
+            give no other argument but `delta`, which by default is the least of theirs.
         clients: N, the number of users.
         cohort_size: P, the number of users in a round, or its mean under Poisson sampling.
         rounds: T, the number of rounds.
@@ -79,6 +102,16 @@ def privacy(
     Returns:
         The guarantee, with the noise multiplier that gives it.
     """
+    sizes = {"clients": clients, "cohort_size": cohort_size, "rounds": rounds}
+    if runs:
+        planned: list[Any] = [*sizes.values(), noise_multiplier, target_epsilon, noise, bands]
+        planned += [buffers, noise_coefficients, min_separation, max_participations]
+        if any(value is not None for value in planned) or client_state or sampling != "poisson":
+            raise InputError("stored runs have their own settings. Give them with delta alone.")
+        return _total(runs, delta)
+    if clients is None or cohort_size is None or rounds is None:
+        lacking = next(name for name, value in sizes.items() if value is None)
+        raise InputError(f"{lacking} is missing. Give it, or the folders of runs to total.")
     protocol = protocol_of(
         cohort_size=cohort_size,
         rounds=rounds,
@@ -122,6 +155,14 @@ def privacy(
         accountant=spent.accountant,
         adjacency=mechanism.adjacency,
     )
+
+
+def _total(runs: Sequence["AnyPath | Trained"], delta: float | None) -> RunPrivacy:
+    from fedbound.checks.privacy.total import total_of
+
+    if delta is not None:
+        protocol_of(delta=delta, noise_multiplier=0)
+    return RunPrivacy(**total_of([folder_of(run) for run in runs], delta)._asdict())
 
 
 def protocol_of(**keys: Any) -> Protocol:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from fedbound._api import AnyPath
-from fedbound._privacy import Privacy
+from fedbound._api import AnyPath, folder_of
+from fedbound._privacy import RunPrivacy
 from fedbound.sim.config.data import Data
 from fedbound.sim.config.declarations import as_arguments
 from fedbound.sim.config.file import parse_config
@@ -20,6 +21,7 @@ from fedbound.sim.errors import InputError, Undeclared
 from fedbound.sim.files.lock import require_unused
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame
     from torch.nn import Module
 
@@ -35,13 +37,7 @@ _TABLE_OF = {
 }
 
 
-class RunPrivacy(Privacy):
-    """A run's guarantee, with what it covers."""
-
-    coverage: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Trained:
     """A model that `train` has trained, with its guarantee and the run's measurements.
 
@@ -64,20 +60,43 @@ class Trained:
         folder: The run folder, or None if the run was not stored.
     """
 
-    models: list["Module"] = field(repr=False)
-    rounds: "DataFrame" = field(repr=False)
-    clients: "DataFrame" = field(repr=False)
+    models: list["Module"]
+    rounds: "DataFrame"
+    clients: "DataFrame"
     privacy: RunPrivacy
     loss: float | None
     test_accuracy: float | None
     scores: dict[str, float] = field(default_factory=dict)
-    baseline: dict[str, float] = field(default_factory=dict, repr=False)
-    class_names: list[str] = field(repr=False)
-    feature_names: list[str] = field(repr=False)
-    client_names: list[str] = field(repr=False)
-    notes: list[str] = field(repr=False)
+    baseline: dict[str, float] = field(default_factory=dict)
+    class_names: list[str]
+    feature_names: list[str]
+    client_names: list[str]
+    notes: list[str]
     folder: Path | None
-    _description: "Description | None" = field(default=None, repr=False)
+    _description: "Description | None" = None
+    _kept_in: Path | None = None  # `folder`, or a temporary one
+
+    def __repr__(self) -> str:
+        own, scores = self.privacy, {"training loss": self.loss} | self.scores
+        shown = (f"{k.replace('_', ' ')} {v:.4g}" for k, v in scores.items() if v is not None)
+        simulated = any("describes a simulation" in line for line in own.coverage)
+        return "\n".join(
+            [
+                f"{type(self.model).__name__}, after {self.rounds['round'].max() + 1:,} rounds",
+                f"Privacy: {own.in_words}" + ", as a simulation" * simulated,
+                f"Scores, which are not private: {', '.join(shown)}",
+            ]
+        )
+
+    def plot(self) -> "Figure":
+        """Draw the loss, the gradient's norm and the test accuracy by round. It is not private."""
+        from fedbound.analysis.figures.run import training_figure
+        from fedbound.sim.store.folder import read_run
+
+        drawn = training_figure(read_run(folder_of(self)))
+        if drawn.figure is None:
+            raise InputError(drawn.caption)
+        return drawn.figure
 
     @property
     def model(self) -> "Module":
@@ -98,7 +117,7 @@ def train(
     *,
     loss: "Callable[..., Any] | str | None" = None,
     out: AnyPath | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     **settings: Any,
 ) -> Trained:
     """Train a model by federated averaging, with differential privacy for each user.
@@ -114,21 +133,23 @@ def train(
             "mlp".
         loss: A function `loss(outputs, labels)`, or "file.py:name" for it, in place of
             cross-entropy or the squared error.
-        out: A new folder in which to store the run, for `check`, `report` and `release`.
-        progress: Whether to print notes and a progress bar to standard error.
+        out: A new folder in which to store the run. Without one, `report`, `release` and
+            `privacy` take the result itself, for as long as this process keeps it.
+        progress: Whether to print notes and a progress bar to standard error. By default that is
+            done in a notebook. The settings that were chosen are printed unless this is False.
         settings: Keys from any table of a config, as docs/configuration.md lists them. It needs
-            `rounds`, `cohort_size`, `local_lr`, `clip_norm`, and one of `target_epsilon` and
-            `noise_multiplier`.
+            `target_epsilon` or `noise_multiplier`. docs/training.md says how the rest is chosen.
 
     Returns:
         The trained model, its guarantee and the run's measurements.
     """
     import torch
 
-    from fedbound._jobs import simulate
+    from fedbound._jobs import in_notebook, simulate
     from fedbound.sim.models.learner import Learner
     from fedbound.sim.problems.build import build_problem
     from fedbound.sim.store.folder import read_run
+    from fedbound.sim.store.key_file import KEY_FILE
 
     if not isinstance(model, str | torch.nn.Module):
         raise InputError(f"model is a {type(model).__name__}. Give an nn.Module, or a kind's name.")
@@ -151,14 +172,22 @@ def train(
         except Undeclared as refusal:
             raise as_arguments(refusal) from None
         assert isinstance(problem, Learner)
-        folder = Path(held.enter_context(TemporaryDirectory()) if out is None else out)
-        final = simulate(config, problem, folder, progress, keeps_model=out is not None)
+        scratch = TemporaryDirectory(prefix="fedbound-") if out is None else None
+        folder = Path(scratch.name, "run") if scratch else Path(out or "")
+        shown = in_notebook() if progress is None else progress
+        with ExitStack() as unless_it_ends:
+            if scratch:
+                unless_it_ends.enter_context(scratch)
+            final = simulate(config, problem, folder, shown, tells_choice=progress is None)
+            unless_it_ends.pop_all()
+        if scratch:  # nobody can resume it
+            (folder / KEY_FILE).unlink(missing_ok=True)
         models = [problem.module(point) for point in final]
         run = read_run(folder)
-        rounds, clients = run.rounds, run.clients  # while the folder is there
+        rounds, clients = run.rounds, run.clients
     summary = run.summary
     sampled = [summary.sampled_curves] if summary.sampled_curves else []
-    return Trained(
+    trained = Trained(
         models=models,
         rounds=rounds,
         clients=clients,
@@ -180,7 +209,11 @@ def train(
         notes=list(dict.fromkeys([*summary.notes, *sampled, *summary.coverage])),
         folder=None if out is None else Path(out),
         _description=problem.description,
+        _kept_in=folder.absolute(),
     )
+    if scratch:
+        weakref.finalize(trained, scratch.cleanup)
+    return trained
 
 
 def _config(source: str, kind: str, settings: Mapping[str, Any]) -> Config:

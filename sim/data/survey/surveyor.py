@@ -57,7 +57,7 @@ def take_survey(
     users, count_epsilon = spec.clients, 0.0
     if users is None:
         count_epsilon = budget.count_epsilon(protocol)
-        users = max(noisy_count(exact, count_epsilon, rng), protocol.cohort_size)
+        users = max(noisy_count(exact, count_epsilon, rng), protocol.cohort_size, 1)
     clients = _training(users, count_epsilon, spec, protocol, source.has_test_split)
 
     columns = source.features if isinstance(source.features, list) else []
@@ -113,7 +113,7 @@ def _training(users: int, epsilon: float, spec: Data, protocol: Protocol, has_sp
     if protocol.sampling == "fixed" and epsilon:  # so that a cohort is hardly ever short
         users -= round(_FIXED_MARGIN / epsilon)
     left = (1 - spec.test_fraction * (not has_split)) * (1 - spec.validation_fraction)
-    return max(protocol.cohort_size, round(users * (left if spec.hold_out == "users" else 1)))
+    return max(protocol.cohort_size, 1, round(users * (left if spec.hold_out == "users" else 1)))
 
 
 def _is_flat_table(columns: list[Column]) -> bool:
