@@ -30,6 +30,8 @@ NAMES = {
     "drift": "client drift",
 }
 
+_HARDLY_CLIPPED = 0.01  # of the updates, so that the clip norm only adds noise
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -59,7 +61,11 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
         return Diagnosis("With these weights f has no lower bound, so no setting converges.")
     if s.algorithm:
         why = "The causes of a floor are worked out for plain DP-FedAvg only"
-        return Diagnosis(f"{why}. Here {_basics(run)}.")
+        facts = f"Here {_basics(run)}"
+        if s.sigma and run.rounds["clip_fraction"].mean() < _HARDLY_CLIPPED:
+            advice = Advice("lower", "clip_norm", ", which scales the noise and leaves ε as it is")
+            return Diagnosis(f"{why}. {facts}: {advice}.", advice=advice)
+        return Diagnosis(f"{why}. {facts}.")
     with np.errstate(all="ignore"):
         found = split(run, s)
     if found is None:
@@ -147,4 +153,5 @@ def _basics(run: RunFolder) -> str:
     noise, update = ((rounds[name] ** 2).mean() for name in ("noise_norm", "aggregate_norm"))
     if noise and update:
         facts += f", and the noise is {math.sqrt(noise / update):.3g} times the cohort's update"
+        facts += ", before later rounds take some back" * run.config.protocol.correlated
     return facts

@@ -91,7 +91,10 @@ def _spent(run: RunFolder, s: theory.Setting) -> Illustration:
                     pd.DataFrame({"curve": f"one release, {name}", "δ": deltas, "ε": curve})
                 )
     if s.algorithm:
-        caption += "To attack this algorithm, give its config to fedbound audit --algorithm."
+        whole = ", with --rounds" * (run.config.protocol.sampler in ("groups", "turns"))
+        caption += (
+            f"To attack this algorithm, give its config to fedbound audit --algorithm{whole}."
+        )
     elif audit is None:
         caption += "At this noise level a short audit could show nothing, so none was made."
     else:

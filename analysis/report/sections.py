@@ -146,7 +146,8 @@ def _facts(run: RunFolder, s: Setting, estimated: bool) -> dict[str, str]:
             else {}
         ),
         "Protocol": (
-            f"T = {s.T}, P = {s.P} ({s.sampling} sampling), Q = {s.Q}, η_l = {s.eta_l:g}, "
+            f"T = {s.T}, P = {s.P} ({config.protocol.cohorts_in_words}), "
+            f"Q = {s.Q}, η_l = {s.eta_l:g}, "
             f"η_g = {s.eta_g:g}, S = {s.S:g}, σ = {s.sigma:g} (added by the {s.noise_at}), "
             f"λ = {s.lam:g}, sparsity {config.protocol.sparsity:g}"
         ),

@@ -94,6 +94,11 @@ class Protocol(Options, _FedAvg):
         """`noise_at`, unless the noise has a state, which only the server can keep."""
         return "server" if self.correlated else self.noise_at
 
+    @property
+    def cohorts_in_words(self) -> str:
+        special = {"groups": "cyclic Poisson sampling", "turns": "taken in turn"}
+        return special.get(self.sampler, f"{self.sampling} sampling")
+
     def schedule(self, name: str) -> Schedule:
         """Return the schedule that this protocol has for a step size or the clip norm."""
         own = self.schedules[name]

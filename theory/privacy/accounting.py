@@ -75,7 +75,7 @@ class Mechanism:
     def adjacency(self) -> str:
         if self.sampling == "fixed":
             return "replace one user"
-        kept = ", with the others' rounds unchanged (zero-out)"
+        kept = ", with the others' rounds unchanged as in zero-out"
         return "add or remove one user" + kept * bool(self.squared_sensitivities)
 
     @property
