@@ -1,5 +1,6 @@
 """What may be published of a run: its first model, the guarantee, and a card that explains them."""
 
+import json
 import re
 from pathlib import Path
 
@@ -14,7 +15,14 @@ from fedbound.sim.files.lock import new_folder
 from fedbound.sim.files.stored_json import write_json
 from fedbound.sim.store import coverage
 from fedbound.sim.store.folder import Summary, read_summary
-from fedbound.sim.store.trained import DESCRIPTION, WEIGHTS, StoredModel, read_model
+from fedbound.sim.store.trained import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    DESCRIPTION,
+    WEIGHTS,
+    StoredModel,
+    read_model,
+)
 
 RELEASE_FORMAT = 1
 GUARANTEE, CARD = "privacy.json", "README.md"
@@ -59,10 +67,17 @@ def write_release(folder: Path, out: Path) -> Released:
     if model.rounds != summary.rounds_done:
         raise InputError(f"{folder / DESCRIPTION} is of another round. Delete it, and --resume.")
     guarantee = _guarantee(config, summary)
-    with new_folder(out, GUARANTEE, CARD, WEIGHTS, DESCRIPTION):
+    files = {WEIGHTS: weights}
+    if model.adapter:
+        files = {
+            ADAPTER_WEIGHTS: weights,
+            ADAPTER_CONFIG: json.dumps(model.adapter, indent=2).encode(),
+        }
+    with new_folder(out, GUARANTEE, CARD, *files, DESCRIPTION):
         write_json(out / GUARANTEE, guarantee)
         write_whole(out / CARD, _card(model, guarantee, summary).encode())
-        write_whole(out / WEIGHTS, weights)
+        for name, content in files.items():
+            write_whole(out / name, content)
         write_json(out / DESCRIPTION, model)
     return guarantee
 
@@ -129,27 +144,16 @@ def _guarantee(config: Config, summary: Summary) -> Released:
 
 
 def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
-    g, steps = guarantee, model.preprocessing
+    g = guarantee
     task = "classifier" if model.classes else "regression"
+    task = "language model" if model.text and model.text.language_model else task
     kind = "its author's own module" if model.kind == "own" else f"the kind `{model.kind}`"
-    inputs = f"arrays with rows of shape {model.shape}"
-    if steps.columns:
-        inputs = f"a table with the columns {_listed([column.name for column in steps.columns])}"
-    gaps = "takes the column's mean, or no category" if steps.missing == "impute" else "is refused"
     lines = [
         f"# A differentially private {task}",
         "",
         f"A model of {kind}, trained with fedbound {_escaped(g.fedbound)}.",
         "",
-        "```python",
-        "import fedbound",
-        "",
-        f'model = fedbound.load("this folder"{", module" * (model.kind == "own")})',
-        "model.predict(rows)",
-        "```",
-        "",
-        f"- It takes {inputs}. A missing value {gaps}.",
-        f"- It gives {f'one of {_listed(model.classes)}' if model.classes else 'a number'}.",
+        *_usage(model),
         "",
         "## Privacy",
         "",
@@ -165,6 +169,40 @@ def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
         *[f"- {line}" for line in g.warnings],
     ]
     return "\n".join(lines) + "\n"
+
+
+def _usage(model: StoredModel) -> list[str]:
+    """Return the card's lines on how to load the model, what it takes and what it gives."""
+    steps, text = model.preprocessing, model.text
+    inputs = f"arrays with rows of shape {model.shape}"
+    if steps.columns:
+        inputs = f"a table with the columns {_listed([column.name for column in steps.columns])}"
+    gaps = "takes the column's mean, or no category" if steps.missing == "impute" else "is refused"
+    takes = f"{inputs}. A missing value {gaps}"
+    gives = f"one of {_listed(model.classes)}" if model.classes else "a number"
+    if text:
+        takes = "a tokenizer's output, at any length"
+        gives = f"{'the next' if text.causal else 'a'} token" if text.language_model else gives
+        gives += " at each position" * text.per_token
+    given = ", base" if model.adapter else ", module" * (model.kind == "own")
+    lines = [
+        "```python",
+        "import fedbound",
+        "",
+        f'model = fedbound.load("this folder"{given})',
+        "model.predict(rows)",
+        "```",
+        "",
+        f"- It takes {takes}.",
+        f"- It gives {gives}.",
+    ]
+    if model.adapter:
+        name = model.adapter.get("base_model_name_or_path")
+        lines.append(
+            f"- It is an adapter for {_listed([name]) if name else 'a base model'}, which is not "
+            'here. `peft.PeftModel.from_pretrained(base, "this folder")` loads it too.'
+        )
+    return lines
 
 
 def _listed(names: list[str]) -> str:

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from fedbound.sim.compute.devices import seeded
 from fedbound.sim.data.federation import Federation, numbers
 from fedbound.sim.data.images import channels_first
+from fedbound.sim.data.labels import IGNORED
 from fedbound.sim.data.source import listed
 from fedbound.sim.data.survey.poll import require_several
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.learner import RowConverter, as_tensor
 from fedbound.sim.models.tasks import Classification, Regression, Task
+from fedbound.sim.models.text_kind import generates, takes_tokens
 from fedbound.sim.models.user_module import Manner, blamed, cast_indices, tensors_in
 
 Shape = tuple[int, ...]
@@ -67,9 +69,10 @@ def fit(
                 chances = task.chances or _sums_to_one(module, sample, form, output, task.axis)
                 task = replace(task, chances=chances)
                 notes += ["Took the model's outputs for probabilities."] * chances
+            notes += _on_text_models(module, named)
             rows = _rows(data, form, notes)
             rows(data.features[:1])
-            manner = Manner(output, _resting(module), form.casts_indices)
+            manner = Manner(output, resting(module), form.casts_indices)
             named = named.with_notes(*notes)
             return Fit(module, named, _rows(data, form), task, manner, as_images)
     failure = min(failures, key=_about_dtypes)
@@ -88,6 +91,22 @@ def fit_as_built_in(module: nn.Module, data: Federation, dtype: torch.dtype) -> 
     returned = _tried(module, rows(_sample(data)), _Form(True, dtype))
     task = Classification(returned.shape[-1]) if data.class_names else Regression()
     return Fit(module, data, rows, task, Manner())
+
+
+def _on_text_models(module: nn.Module, data: Federation) -> list[str]:
+    """Guard a transformers model that gets plain arrays, and so no mask and no shift of labels."""
+    if generates(module) and data.class_names and data.labels.shape == data.features.shape:
+        counted = data.labels != IGNORED
+        words = np.array(data.class_names)[data.labels[counted]]
+        if (words == data.features[counted].astype(np.int64).astype(str)).all():
+            raise InputError(
+                "the labels equal the tokens, so the language model would learn to copy its input. "
+                "Give fedbound.train a dict with input_ids, whose labels are shifted for you."
+            )
+    return [
+        "Warning: the model gets no attention mask, so any padding counts as text. Give "
+        "fedbound.train a tokenizer's output, as a dict with input_ids."
+    ] * takes_tokens(module)
 
 
 def _sample(data: Federation) -> np.ndarray:
@@ -157,7 +176,7 @@ def _about_dtypes(error: InputError) -> bool:
     return any(word in cause for word in ("type", "must be long", "longtensor", "not implemented"))
 
 
-def _resting(module: nn.Module) -> frozenset[str]:
+def resting(module: nn.Module) -> frozenset[str]:
     """A module that is wholly in eval mode is trained, but for its running statistics."""
     return frozenset(
         name
@@ -204,7 +223,7 @@ def _task(outputs: Tensor, data: Federation, users_loss: bool) -> tuple[Federati
             + '; or, for a regression, set model.task = "regression"'
             * single
         )
-        chances = _are_chances(outputs)
+        chances = are_chances(outputs)
         if fits and single and (named := _numbered(data, 2)):
             if chances and not users_loss:
                 raise InputError(
@@ -269,7 +288,8 @@ def _sums_to_one(module: nn.Module, like: Tensor, form: _Form, output: Any, axis
     return bool((values >= 0).all() and ((values.double().sum(axis) - 1).abs() < slack).all())
 
 
-def _are_chances(outputs: Tensor) -> bool:
+def are_chances(outputs: Tensor) -> bool:
+    """Return whether the outputs come straight from a sigmoid or a softmax."""
     node = outputs.grad_fn
     while node is not None and any(view in node.name() for view in ("View", "Squeeze", "Select")):
         node = node.next_functions[0][0]

@@ -282,17 +282,20 @@ class Learner(Problem):
         return found | {"loss": found["loss"] * self.loss_unit}
 
     def baselines(self) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for split, (features, labels) in self.held_out.items():
-            like = self.predict(self.start[None], features[:1])[0]
-            if (best := self.task.constant(labels, like)) is not None:
-                passes = (
-                    best.expand(1, len(part), *like.shape[1:])
-                    for part in labels.split(self.rows_at_once)
-                )
-                of_split = self._in_units(scores(self.task, passes, labels))
-                found |= {f"{split}_{name}": float(value) for name, value in of_split.items()}
-        return found
+        return {
+            f"{split}_{name}": float(value)
+            for split, rows in self.held_out.items()
+            for name, value in self._baseline(*rows).items()
+        }
+
+    def _baseline(self, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Return the scores on these rows of the constant that best fits the training labels."""
+        like = self.predict(self.start[None], features[:1])[0]
+        if (best := self.task.constant(self.labels, like)) is None:
+            return {}
+        parts = labels.split(self.rows_at_once)
+        passes = (best.expand(1, len(part), *like.shape[1:]) for part in parts)
+        return self._in_units(scores(self.task, passes, labels))
 
     def constants(self) -> Constants:
         return Constants(f_star=self.task.lowest_loss)

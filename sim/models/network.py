@@ -23,7 +23,7 @@ from fedbound.sim.models.user_loss import Loss, UserLoss
 from fedbound.sim.models.user_module import WorkingCopy, blamed, cast_indices, close, first_sentence
 from fedbound.sim.models.validation import ModuleCheck
 
-_ROWS_FOR_A_LOSS = 32  # enough to have several classes among them
+ROWS_FOR_A_LOSS = 32  # enough to have several classes among them
 
 
 class Network(Learner):
@@ -45,9 +45,8 @@ class Network(Learner):
         trial_device = torch.device("cpu") if device.type == "meta" else device
 
         def trial(count: int) -> tuple[Tensor, Tensor]:
-            chosen = trial_rows(data, count)
-            labels = torch.from_numpy(data.labels[chosen]).to(trial_device, self.labels.dtype)
-            return fit.rows(data.features[chosen]).to(trial_device), labels
+            rows, labels = self._trial(fit, count)
+            return rows.to(trial_device), labels.to(trial_device, self.labels.dtype)
 
         def working(device: torch.device) -> list[WorkingCopy]:
             """vmap swaps the parameters, and leaves some modules in disorder, so it has its own."""
@@ -63,7 +62,7 @@ class Network(Learner):
             self._check = ModuleCheck(self._plain, start, rows, self._swapped)
             self.row_cost, self.draws_its_own = self._check.row_cost, self._check.random
             if loss is not None:
-                more, their_labels = trial(_ROWS_FOR_A_LOSS)
+                more, their_labels = trial(ROWS_FOR_A_LOSS)
                 outputs = self._plain.outputs(_moved(start), more, False).detach()
                 self.task = UserLoss(loss, fit.task, outputs, their_labels)
             self._layers = self._as_layers(start, trial)
@@ -132,6 +131,11 @@ class Network(Learner):
         if isinstance(self.task, UserLoss):
             self.task.require_unchanged()
 
+    def _trial(self, fit: Fit, count: int) -> tuple[Tensor, Tensor]:
+        """Return some rows and their labels, on which to try the module."""
+        chosen = trial_rows(fit.data, count)
+        return fit.rows(fit.data.features[chosen]), torch.from_numpy(fit.data.labels[chosen])
+
     def _in_use(self) -> AbstractContextManager[None]:
         """Some modules draw even when they are not training, and f should still be a function."""
         return seeded(0, self.start.device) if self.draws_its_own else nullcontext()
@@ -143,7 +147,7 @@ class Network(Learner):
         classes = isinstance(self.task, Classification) and self.labels.ndim == 1
         if not (classes or isinstance(self.task, Regression)) or self.draws_its_own:
             return None
-        for count in 2, _ROWS_FOR_A_LOSS:
+        for count in 2, ROWS_FOR_A_LOSS:
             (rows, labels), point = trial(count), _moved(start)
             found = (
                 recognised(self._plain, point, rows, classes) if rows.dtype == start.dtype else None

@@ -11,8 +11,13 @@ from fedbound.sim.models.tasks import Task
 MOST_RANKED = 2**25  # labels × classes, beyond which there is no AUC
 
 
-def scores(task: Task, passes: Iterable[Tensor], labels: Tensor) -> dict[str, Tensor]:
-    """Each score that fits the task, as [R]. `passes` has the outputs [R, B, …] of all the rows."""
+def scores(
+    task: Task, passes: Iterable[Tensor], labels: Tensor, by_class: bool = True
+) -> dict[str, Tensor]:
+    """Each score that fits the task, as [R]. `passes` has the outputs [R, B, …] of all the rows.
+
+    Without `by_class` there is no AUC or balanced accuracy, which say little about a vocabulary.
+    """
     losses, kept, choices, done = [], [], [], 0
     for outputs in passes:
         of_pass, done = labels[done : done + outputs.shape[1]], done + outputs.shape[1]
@@ -24,23 +29,21 @@ def scores(task: Task, passes: Iterable[Tensor], labels: Tensor) -> dict[str, Te
         if not labels.is_floating_point():
             guesses = guesses[:, of_pass != IGNORED]
             choices.append(guesses.argmax(-1))
-        if not choices or labels.numel() * guesses.shape[-1] <= MOST_RANKED:
+        if not choices or (by_class and labels.numel() * guesses.shape[-1] <= MOST_RANKED):
             kept.append(guesses.double())
     found = {"loss": torch.stack(losses).sum(0) / task.counts(labels).sum()}
     if choices:
         truth = labels[labels != IGNORED]
-        found |= _accuracies(torch.cat(choices, 1), truth)
+        right = (torch.cat(choices, 1) == truth).double()
+        found["accuracy"] = right.sum(1) / len(truth)
+        if by_class:
+            sizes = torch.bincount(truth).double()
+            found["balanced_accuracy"] = right @ (1 / sizes[truth]) / sizes.count_nonzero()
         if kept and len(truth.unique()) > 1:
             found["auc"] = _auc(torch.cat(kept, 1), truth)
     elif kept and (spread := (labels.double() - labels.double().mean(0)).square().sum()) > 0:
         found["r2"] = 1 - (torch.cat(kept, 1) - labels).square().flatten(1).sum(1) / spread
     return found
-
-
-def _accuracies(choices: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    right, sizes = (choices == truth).double(), torch.bincount(truth).double()
-    balanced = right @ (1 / sizes[truth]) / sizes.count_nonzero()
-    return {"accuracy": right.sum(1) / len(truth), "balanced_accuracy": balanced}
 
 
 def _auc(logits: Tensor, truth: Tensor) -> Tensor:

@@ -67,7 +67,11 @@ class Classification(Task):
 
     def constant(self, labels: Tensor, like: Tensor) -> Tensor:
         found = torch.bincount(labels[labels != IGNORED], minlength=self.classes).double()
-        shares = (found / found.sum()).clamp(min=1e-300)
+        # A class that never occurs may yet be in the test rows. As in Good and Turing's estimate,
+        # all such classes together get the weight of those that occur once, and at least 1.
+        unseen = (found == 1).sum().clamp(min=1).double() / (found == 0).sum().clamp(min=1)
+        found = found.where(found > 0, unseen)
+        shares = found / found.sum()
         best = shares if self.chances else shares.log()
         if self.axis is None:
             return (best[1] if self.chances else best[1] - best[0]).expand(like.shape)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.copies import copied
+from fedbound.sim.models.text import Text
 from fedbound.sim.models.trainable import Trainable, trained_parameters
 
 
@@ -18,6 +19,7 @@ class Manner(NamedTuple):
     output: str | int | None = None  # which of its outputs, if it has several
     resting: frozenset[str] = frozenset()  # the layers that stay in eval mode while it trains
     casts_indices: bool = False  # whether floats become integers where they enter an embedding
+    text: Text | None = None  # how it is called, if its rows are tokens
 
 
 class WorkingCopy:
@@ -79,6 +81,8 @@ class WorkingCopy:
         return _chosen(returned, self._manner.output)
 
     def _run(self, forward: Callable[[Tensor], Any], rows: Tensor) -> Tensor:
+        if self._manner.text is not None:
+            return text_outputs(forward, rows, self._manner.text)
         return outputs_of(forward, rows, self._manner.output)
 
 
@@ -88,6 +92,13 @@ def outputs_of(forward: Callable[[Tensor], Any], rows: Tensor, which: str | int 
     with blamed(rows):
         found = _chosen(forward(rows.clone() if len(rows) > 1 else torch.cat([rows, rows])), which)
         return found if len(rows) > 1 else found[:1]
+
+
+def text_outputs(forward: Callable[..., Any], rows: Tensor, text: Text) -> Tensor:
+    """Return a text model's logits for rows of tokens."""
+    torch.clear_autocast_cache()
+    with blamed(rows):
+        return text.logits(forward, rows)
 
 
 def _chosen(returned: Any, which: str | int | None) -> Tensor:

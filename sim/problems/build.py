@@ -22,15 +22,18 @@ from fedbound.sim.data.survey.surveyor import take_survey
 from fedbound.sim.errors import InputError, failure
 from fedbound.sim.files.user_code import load_callable
 from fedbound.sim.models import architectures
+from fedbound.sim.models.adapter import is_peft
 from fedbound.sim.models.convolutional import Convolutional
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.dense import Dense
 from fedbound.sim.models.fitting import Fit, fit, fit_as_built_in
 from fedbound.sim.models.network import Network
+from fedbound.sim.models.text_network import TextNetwork
 from fedbound.sim.models.user_loss import Loss, on_given_signs
 from fedbound.sim.problems.describing import described
 from fedbound.sim.problems.objective import objective_problem
 from fedbound.sim.problems.scaling import scaled, warning_on_scales
+from fedbound.sim.problems.text import fit_text, is_text
 
 _DENSE = "logistic", "linear", "mlp"
 _SHAPE = "shape", "input_shape"
@@ -63,27 +66,31 @@ def build_problem(
     for name, given in (config.data.source, rows), (model.kind, module), (model.loss or "", loss):
         if in_memory(name) and given is None:
             raise InputError(f"{name} was given to fedbound.train, and is not stored; name a file.")
-    surveyor: Surveyor | None = None
-    if config.private and surveys:
-        surveyor = partial(take_survey, config) if survey is None else lambda *_: survey
-    data = data or load_federation(config.data, config.seed, model, rows, surveyor)
-    data, statistics = scaled(config, data, statistics)
+
+    def load(config: Config, rows: Any) -> Federation:
+        assert config.data is not None
+        surveyor: Surveyor | None = None
+        if config.private and surveys:
+            surveyor = partial(take_survey, config) if survey is None else lambda *_: survey
+        return load_federation(config.data, config.seed, config.model or Model(), rows, surveyor)
+
+    start_seed, found = int(generator(config.seed, 0, Purpose.START).integers(2**63)), None
+    if is_text(rows, module):
+        with seeded(start_seed, device):
+            found = fit_text(config, rows, _text_model(model, module, dtype), load)
+        data = found.data
+    else:
+        data, statistics = scaled(config, data or load(config, rows), statistics)
     notes: list[str] = []
     if loss is None and model.loss is not None:
         loss = load_callable(model.loss)
     if model.kind in _DENSE and loss is None:
-        problem, found = _dense(config, model, data, dtype, device), None
+        problem = _dense(config, model, data, dtype, device)
     else:
-        with seeded(int(generator(config.seed, 0, Purpose.START).integers(2**63)), device):
-            found = _fit(config, model, data, module, notes)
+        with seeded(start_seed, device):
+            found = found or _fit(config, model, data, module, notes)
             loss = None if loss is None else on_given_signs(loss, found, notes)
-            by_hand = model.kind == "cnn" and loss is None and device.type == "cpu"
-            network = Convolutional if by_hand and config.engine != "vmap" else Network
-            dtype = torch.float64 if _is_double(found.module) else dtype
-            problem = network(
-                found, loss, config.protocol.batch_size, dtype, device, config.engine != "vmap"
-            )
-            data = found.data
+            problem, data = _network(config, model, found, loss, device), found.data
         if problem.unbatchable and config.engine != "loop":
             if config.engine != "auto":
                 raise InputError(
@@ -95,6 +102,11 @@ def build_problem(
     if config.engine != "vmap":
         problem.write_by_hand(config.protocol)
     problem.description = described(problem, config.data, model, data, statistics, found)
+    if found and is_peft(found.module) and problem.description.adapter is None:
+        notes.append(
+            "Warning: the model trains more than one adapter holds, so a release has the whole "
+            "model, which peft cannot load. Name the other layers in the adapter's modules_to_save."
+        )
     takes_ids = problem.description.casts_indices and model.is_own
     takes_ids |= not problem.features.is_floating_point()
     if config.on_own_data and not (takes_ids or (statistics and statistics.features.spread)):
@@ -118,6 +130,28 @@ def _dense(
     return Dense(data, hidden, protocol.batch_size, config.seed, dtype, device)
 
 
+def _network(
+    config: Config, model: Model, found: Fit, loss: Loss | None, device: torch.device
+) -> Network:
+    dtype = torch.float64 if _is_double(found.module) else getattr(torch, config.dtype)
+    batch_size, by_hand = config.protocol.batch_size, config.engine != "vmap"
+    if found.manner.text is not None:
+        return TextNetwork(found, loss, batch_size, dtype, device)
+    convolves = by_hand and model.kind == "cnn" and loss is None and device.type == "cpu"
+    return (Convolutional if convolves else Network)(
+        found, loss, batch_size, dtype, device, by_hand
+    )
+
+
+def _text_model(model: Model, module: nn.Module | None, dtype: torch.dtype) -> nn.Module:
+    """Return the module for tokens. It may be the caller's own, since only copies are ever run."""
+    if not model.is_own:
+        raise InputError(f"{model.kind} takes no tokens. Give a text model, as an nn.Module.")
+    if module is None:
+        module = _made(model.kind, load_callable(model.kind), {})
+    return copied(module).double() if dtype == torch.float64 else module
+
+
 def _fit(
     config: Config,
     model: Model,
@@ -131,7 +165,8 @@ def _fit(
     factory = None if module is not None else load_callable(model.kind)
 
     def make(shape: tuple[int, ...]) -> nn.Module:
-        made = copied(module) if module is not None else _made(model.kind, factory, shape, data)
+        sizes = _sizes(shape, data.classes)
+        made = copied(module) if module is not None else _made(model.kind, factory, sizes)
         return made.double() if dtype == torch.float64 and not _is_double(made) else made
 
     # A factory that asks for the shape builds on what it is told, and has been told an image's.
@@ -154,8 +189,8 @@ def _built_in(config: Config, model: Model, data: Federation, notes: list[str]) 
     return getattr(architectures, model.kind)(image, data.classes)
 
 
-def _made(kind: str, factory: Any, shape: tuple[int, ...], data: Federation) -> nn.Module:
-    call = _with_sizes(factory, shape, data.classes)
+def _made(kind: str, factory: Any, sizes: Mapping[str, Any]) -> nn.Module:
+    call = _with_sizes(factory, sizes)
     try:
         module = call()
     except (Exception, SystemExit) as error:
@@ -165,23 +200,22 @@ def _made(kind: str, factory: Any, shape: tuple[int, ...], data: Federation) -> 
     return module
 
 
-def _with_sizes(
-    factory: Callable[..., Any], shape: tuple[int, ...], classes: int
-) -> Callable[[], Any]:
-    """A factory is told the data's sizes, if it has parameters of their names."""
-    sizes = {
+def _sizes(shape: tuple[int, ...], classes: int) -> dict[str, Any]:
+    return {
         **dict.fromkeys(_SHAPE, shape),
         **dict.fromkeys(["features", "in_features", "num_features"], math.prod(shape)),
         **dict.fromkeys(["classes", "num_classes"], classes),
     }
+
+
+def _with_sizes(factory: Callable[..., Any], sizes: Mapping[str, Any]) -> Callable[[], Any]:
+    """A factory is told the data's sizes, if it has parameters of their names."""
     parameters = _parameters(factory)
     for name, parameter in parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name not in sizes and parameter.default is parameter.empty and not variadic:
-            raise InputError(
-                f"the model's factory needs {name}. Give it a default, or name it one of "
-                f"{', '.join(sizes)}."
-            )
+            rename = f", or name it one of {', '.join(sizes)}" * bool(sizes)
+            raise InputError(f"the model's factory needs {name}. Give it a default{rename}.")
     return partial(factory, **{name: size for name, size in sizes.items() if name in parameters})
 
 

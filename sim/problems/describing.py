@@ -4,6 +4,7 @@ from fedbound.sim.config.data import Data
 from fedbound.sim.config.run import Model
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.data.preprocessing import Preprocessing, Statistics
+from fedbound.sim.models.adapter import adapter_config
 from fedbound.sim.models.description import Description
 from fedbound.sim.models.fitting import Fit
 from fedbound.sim.models.learner import Learner
@@ -19,7 +20,7 @@ def described(
     fit: Fit | None,
 ) -> Description:
     """`fit` is None for a model whose gradients are written by hand."""
-    task = fit.task if fit else problem.task
+    task, text = (fit.task, fit.manner.text) if fit else (problem.task, None)
     steps = Preprocessing(
         columns=data.columns,
         decimal=spec.decimal,
@@ -32,15 +33,17 @@ def described(
         kind="own" if model.is_own else model.kind,
         hidden=model.hidden if model.kind == "mlp" else [],
         preprocessing=steps,
-        shape=tuple(problem.features.shape[1:]),
+        shape=() if text else tuple(problem.features.shape[1:]),  # the longest text is private
         dtype=str(problem.features.dtype).removeprefix("torch."),
         channels_first=fit.as_images if fit else True,
         casts_indices=fit.manner.casts_indices if fit else False,
+        text=text,
         output=fit.manner.output if fit else None,
         outputs=task.classes if isinstance(task, Classification) else data.classes,
         class_axis=task.axis if isinstance(task, Classification) else -1,
         chances=isinstance(task, Classification) and task.chances,
-        label_shape=data.labels.shape[1:],
-        classes=data.class_names,
+        label_shape=() if text and text.per_token else data.labels.shape[1:],
+        classes=[] if text and text.language_model else data.class_names,
         classes_are_text=data.labels_are_text,
+        adapter=adapter_config(fit.module) if fit else None,
     )

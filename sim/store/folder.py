@@ -25,7 +25,7 @@ from fedbound.sim.store.stored_tables import StoredTables, part_paths
 STATISTICS = "statistics.json"
 SCORES = tuple(
     f"{split}_{name}"
-    for name in ("accuracy", "loss", "balanced_accuracy", "auc", "r2")
+    for name in ("accuracy", "loss", "balanced_accuracy", "auc", "r2", "perplexity")
     for split in ("test", "validation")
 )
 _STORED_IN = {
@@ -109,7 +109,9 @@ class Summary(BaseModel):
     final_validation_auc: float | None = None
     final_test_r2: float | None = None
     final_validation_r2: float | None = None
-    baseline: dict[str, float] = {}  # `test_loss` and the like, for the best constant model
+    final_test_perplexity: float | None = None
+    final_validation_perplexity: float | None = None
+    baseline: dict[str, float] = {}  # the same scores, for the constant fitted to the training rows
 
     @property
     def scores(self) -> dict[str, float]:

@@ -1,4 +1,7 @@
-"""A trained model on disk: its weights and its description. A release has the same two files."""
+"""A trained model on disk: its weights and its description.
+
+A release has the same two files, and gives the weights of an adapter the name that peft looks for.
+"""
 
 import hashlib
 import warnings
@@ -16,6 +19,7 @@ from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.stored_json import read_json, write_json
+from fedbound.sim.models.adapter import adapter_tensors, with_adapter
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.description import Description
 from fedbound.sim.models.learner import Learner
@@ -25,6 +29,7 @@ from fedbound.sim.store.folder import read_summary
 
 MODEL_FORMAT = 1
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
+ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _CPU = torch.device("cpu")
 
 
@@ -42,9 +47,10 @@ def write_model(folder: Path, config: Config, problem: Problem, final: Tensor) -
         return
     module, description = problem.module(final[0]), problem.description
     rounds = read_summary(folder).rounds_done
+    kept = adapter_tensors(module).items() if description.adapter else _tensors(module)
     try:
-        tensors = {k: t.detach().cpu().to_dense().contiguous().clone() for k, t in _tensors(module)}
-        weights = save(tensors, {"format": str(MODEL_FORMAT)})
+        tensors = {k: t.detach().cpu().to_dense().contiguous().clone() for k, t in kept}
+        weights = save(tensors, {"format": "pt" if description.adapter else str(MODEL_FORMAT)})
     except (KeyError, RuntimeError, ValueError, SafetensorError) as error:
         why = f"safetensors cannot hold the module's tensors ({error!r})"
         return warnings.warn(f"the run is whole, but cannot be released: {why}.", stacklevel=2)
@@ -54,20 +60,26 @@ def write_model(folder: Path, config: Config, problem: Problem, final: Tensor) -
 
 
 def read_model(folder: Path) -> tuple[StoredModel, bytes]:
-    if not ((folder / DESCRIPTION).is_file() and (folder / WEIGHTS).is_file()):
+    path = folder / (ADAPTER_WEIGHTS if (folder / ADAPTER_WEIGHTS).is_file() else WEIGHTS)
+    if not ((folder / DESCRIPTION).is_file() and path.is_file()):
         raise InputError(
             f"{folder} has no {DESCRIPTION} and {WEIGHTS}. Give the --out folder of "
             "`fedbound release`."
         )
     stored = read_json(folder / DESCRIPTION, StoredModel, MODEL_FORMAT)
-    weights = (folder / WEIGHTS).read_bytes()
+    weights = path.read_bytes()
     if hashlib.sha256(weights).hexdigest() != stored.sha256:
-        raise InputError(f"{folder / WEIGHTS} is damaged: its checksum is wrong. Restore it.")
+        raise InputError(f"{path} is damaged: its checksum is wrong. Restore it.")
     return stored, weights
 
 
 def load_model(folder: Path, module: nn.Module | None) -> Predictor:
     stored, weights = read_model(folder)
+    if stored.adapter and module is None:
+        raise InputError(
+            f"{folder} holds an adapter, and not the model that it adapts. Give that model: "
+            "fedbound.load(folder, base)."
+        )
     if stored.kind == "own" and module is None:
         raise InputError(
             f"{folder} holds the weights of a module of your own, and no code. Give one of the "
@@ -79,9 +91,12 @@ def load_model(folder: Path, module: nn.Module | None) -> Predictor:
             if loaded is None:  # a built-in kind ties nothing, and has no memory of its own yet
                 loaded = stored.architecture()
                 loaded.load_state_dict(tensors, assign=True)
+            elif stored.adapter:
+                loaded = with_adapter(loaded.cpu(), stored.adapter, tensors)
+                loaded = loaded.double() if stored.dtype == "float64" else loaded
             else:
                 _fill(loaded.cpu(), tensors, stored)
-        except (KeyError, RuntimeError, InputError) as error:
+        except (KeyError, RuntimeError, ValueError, InputError) as error:
             reason = " ".join(str(error.__cause__ or error).split())[:300]
             raise InputError(f"the weights in {folder} do not fit the module ({reason}).") from None
         return Predictor(ready(loaded), stored)

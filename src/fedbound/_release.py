@@ -40,7 +40,7 @@ def load(folder: AnyPath, module: "Module | None" = None) -> "Predictor":
     Args:
         folder: A folder that `release` wrote.
         module: If a module of your own was trained, one that is built in the same way. A copy of it
-            gets the weights.
+            gets the weights. For a peft adapter, the base model is enough.
 
     Returns:
         A predictor. Its `predict` and `predict_proba` take raw rows, and `predict` answers in the
