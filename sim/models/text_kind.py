@@ -19,7 +19,10 @@ _CPU = torch.device("cpu")
 
 def takes_tokens(module: nn.Module | None) -> bool:
     """Return whether it is a text model of transformers, or peft's wrapper of one."""
-    return getattr(module, "main_input_name", None) == IDS
+    if getattr(module, "main_input_name", None) != IDS:
+        return False
+    inner: Any = getattr(module, "get_base_model", lambda: module)()
+    return IDS in inspect.signature(inner.forward).parameters  # that name is also the default
 
 
 def generates(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from fedbound.sim.models.text_kind import TRIAL_LENGTH, trial_texts
 from fedbound.sim.models.user_loss import Loss, UserLoss
 from fedbound.sim.models.user_module import first_sentence
 
-_AT_ONCE, _AT_ONCE_ON_GPU = 2**25, 2**28  # numbers in the activations of one pass
+_AT_ONCE, _AT_ONCE_ON_GPU = 2**24, 2**28  # numbers in the activations of one pass
 _USUAL_LENGTH = 32  # tokens in a text, for estimates of cost; the true lengths are private
 _ROWS_TO_SORT = 4096  # so many rows are ordered by length and split into passes together
 
@@ -61,11 +61,14 @@ class TextNetwork(Network):
         for features, _ in (self.features, self.labels), *self.held_out.values():
             self._require_fit(features)
         if loss is not None:
-            one = next(self._split(self.features, self.labels))
-            outputs = one.of(self.predict(self.start[None], one.features)[0])
-            self.task = UserLoss(
-                loss, fit.task, outputs[:ROWS_FOR_A_LOSS], one.labels[:ROWS_FOR_A_LOSS]
-            )
+            rows = fit.task.counts(self.labels).nonzero()[:ROWS_FOR_A_LOSS, 0]
+            passes = list(self._split(self.features[rows], self.labels[rows]))
+            outputs = [
+                self._outputs(self.start[None], one)[0, :ROWS_FOR_A_LOSS].clone() for one in passes
+            ]
+            labels = [one.labels[:ROWS_FOR_A_LOSS] for one in passes]
+            trial = (torch.cat(parts)[:ROWS_FOR_A_LOSS] for parts in (outputs, labels))
+            self.task = UserLoss(loss, fit.task, *trial)
 
     @property
     def rows_at_once(self) -> int:

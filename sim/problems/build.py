@@ -37,6 +37,7 @@ from fedbound.sim.problems.text import fit_text, is_text
 
 _DENSE = "logistic", "linear", "mlp"
 _SHAPE = "shape", "input_shape"
+_ON_SHAPES = "Features:", "Labels per row:"
 
 
 def build_problem(
@@ -119,7 +120,10 @@ def build_problem(
     if statistics and statistics.label and statistics.label.spread:
         problem.loss_unit = statistics.label.spread[0] ** 2
     size = f"Model: {model.kind}, with {len(problem.start):,} parameters to train"
-    problem.notes = [*data.describe(), size, *notes]
+    about_data = data.describe()
+    if problem.description.text:  # which has tokens in place of features, in no fixed number
+        about_data = [line for line in about_data if not line.startswith(_ON_SHAPES)]
+    problem.notes = [*about_data, size, *notes]
     return problem
 
 

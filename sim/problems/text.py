@@ -84,7 +84,6 @@ def fit_text(
         classes=len(names) or size,
         class_names=names,
         label_names=names,
-        labels_are_text=bool(names and config.data.classes) and not _are_numbers(named[LABELS]),
     ).with_features(lambda numbers: features[numbers[:, 0].astype(np.int64)])
     if names and labels.ndim == 1:
         data = data.with_classes(names)  # which leaves out the rows whose label is -100
@@ -174,7 +173,7 @@ def _text_labels(
         if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
             raise InputError(f"{place}: a regression's labels are finite numbers. Correct them.")
         return labels.astype(np.float64)
-    if not _are_numbers(labels) or names != [str(k) for k in range(len(names))]:
+    if labels.dtype.kind not in "biuf" or names != [str(k) for k in range(len(names))]:
         places = {str(IGNORED): IGNORED} | {name: k for k, name in enumerate(names)}
         if unknown := sorted(set(map(str, labels.flat)) - places.keys()):
             raise InputError(
@@ -185,10 +184,6 @@ def _text_labels(
     labels = whole_numbers(labels, place)
     require_below(len(names), labels, labels != IGNORED, place, "Number the labels from 0")
     return labels
-
-
-def _are_numbers(labels: Any) -> bool:
-    return np.asarray(next(iter(labels))).dtype.kind in "biuf"
 
 
 def _stacked(parts: list[Array], filler: int) -> Array:

@@ -287,7 +287,7 @@ def test_the_scores_and_their_baselines_are_scikit_learns(y, monkeypatch, tmp_pa
 
     each = pd.DataFrame([scored(model(x[3:]).detach()) for model in trained.models])
     assert trained.scores == pytest.approx(each.mean().to_dict())
-    constant = [truth.mean()] if y is Y else np.log(np.bincount(truth))
+    constant = [y.mean()] if y is Y else np.log(np.bincount(y))  # fitted to the training labels
     assert trained.baseline == pytest.approx(scored(np.tile(constant, (len(truth), 1))), abs=1e-12)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["final_test_loss"] == pytest.approx(each["test_loss"].mean())
@@ -301,7 +301,7 @@ def test_a_tables_label_is_read_as_its_features_are_and_the_result_has_a_baselin
     read = fedbound.train(tmp_path / "t.csv", "mlp", out=tmp_path / "run", **settings)
     assert read.scores == given.scores
     said = command("run", tmp_path / "run" / "config.toml", "--out", tmp_path / "run", "--resume")
-    assert f"R² {read.scores['test_r2']:.3f} (0.000)" in said.stdout
+    assert f"R² {read.scores['test_r2']:.3f} ({read.baseline['test_r2']:.3f})" in said.stdout
 
 
 def held_out_users(clients):

@@ -220,3 +220,9 @@ def test_what_would_train_wrongly_is_refused(make, data, message):
 def test_padding_that_nothing_marks_gets_a_warning():
     with pytest.warns(UserWarning, match="the rows look padded"):
         step({"input_ids": padded(ROWS)}, gpt2(pad_token_id=None))
+
+
+def test_a_text_model_that_gets_a_files_arrays_is_warned_of_the_mask(tmp_path):
+    np.savez(tmp_path / "ids.npz", x=padded(ROWS), y=np.arange(12) % 2, client=CLIENT)
+    with pytest.warns(UserWarning, match="no attention mask"):
+        step(tmp_path / "ids.npz", bert())
