@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from fedbound.analysis import wording
+from fedbound.checks.privacy.total import total_of
 from fedbound.sim.config.run import Config
 from fedbound.sim.config.settings import config_as_run
 from fedbound.sim.errors import InputError
@@ -31,6 +33,15 @@ _DECLARED = "the config, and the source's column names and storage types"
 _ANEW = "and run it into a new folder"
 
 
+class Together(BaseModel):
+    """The guarantee of this run and of others on the same users."""
+
+    runs: int
+    epsilon: float
+    delta: float
+    accountant: str
+
+
 class Released(BaseModel):
     """privacy.json. Every field follows from the config and from the run's noisy releases."""
 
@@ -49,12 +60,14 @@ class Released(BaseModel):
     participation: list[str] = []  # in words: correlated noise, and limits on participation
     statistics_noise: float | None
     statistics_epsilon: float | None  # what they would cost alone; `epsilon` includes them
+    together: Together | None = None
     taken_as_public: list[str]  # none of it comes from the rows
     warnings: list[str]
     fedbound: str
 
 
-def write_release(folder: Path, out: Path) -> Released:
+def write_release(folder: Path, out: Path, also: Sequence[Path] = ()) -> Released:
+    """Write the release. Its card states the total with the runs in `also`, if there are any."""
     summary = read_summary(folder)
     config = config_as_run(folder, summary.settings)
     _require_releasable(folder, config, summary)
@@ -67,6 +80,7 @@ def write_release(folder: Path, out: Path) -> Released:
     if model.rounds != summary.rounds_done:
         raise InputError(f"{folder / DESCRIPTION} is of another round. Delete it, and --resume.")
     guarantee = _guarantee(config, summary)
+    guarantee.together = _together([folder, *also]) if also else None
     files = {WEIGHTS: weights}
     if model.adapter:
         files = {
@@ -118,6 +132,14 @@ def _require_releasable(folder: Path, config: Config, summary: Summary) -> None:
         raise InputError(f"{cannot}: it is unfinished. Continue it with `fedbound run --resume`.")
 
 
+def _together(folders: list[Path]) -> Together:
+    for folder in folders:
+        if not (summary := read_summary(folder)).secret_noise or summary.epsilon is None:
+            raise InputError(f"{folder} is a simulation or is not private, so no total holds.")
+    total = total_of(folders)
+    return Together(runs=len({folder.resolve() for folder in folders}), **total._asdict())
+
+
 def _guarantee(config: Config, summary: Summary) -> Released:
     assert config.data is not None
     assert summary.epsilon is not None
@@ -148,6 +170,7 @@ def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
     task = "classifier" if model.classes else "regression"
     task = "language model" if model.text and model.text.language_model else task
     kind = "its author's own module" if model.kind == "own" else f"the kind `{model.kind}`"
+    kind_of_cohorts = f"{g.sampling} " * (not g.participation)
     lines = [
         f"# A differentially private {task}",
         "",
@@ -160,11 +183,11 @@ def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
         f"{wording.guarantee(g.epsilon, g.delta, g.adjacency, g.accountant)}. It covers every "
         f"file here. The unit is {g.unit}.",
         "",
-        f"- Training: {g.rounds:,} rounds, with {g.sampling} cohorts of {g.cohort_size:,} and a "
+        f"- Training: {g.rounds:,} rounds, with {kind_of_cohorts}cohorts of {g.cohort_size:,} and a "
         f"noise multiplier of {g.noise_multiplier:g}.",
         *[f"- {line}" for line in (*g.participation, *coverage.before_the_rounds(summary))],
         f"- Declared by its author, and so public: {_escaped('; '.join(g.taken_as_public))}.",
-        "- Other runs on the same data, and tuning on it, are not counted.",
+        f"- {_other_runs(g)}",
         "- There are no measures of accuracy here, since they would not be private.",
         *[f"- {line}" for line in g.warnings],
     ]
@@ -203,6 +226,16 @@ def _usage(model: StoredModel) -> list[str]:
             'here. `peft.PeftModel.from_pretrained(base, "this folder")` loads it too.'
         )
     return lines
+
+
+def _other_runs(g: Released) -> str:
+    if (total := g.together) is None:
+        return "Other runs on the same data, and tuning on it, are not counted."
+    spent = wording.guarantee(total.epsilon, total.delta, g.adjacency, total.accountant)
+    return (
+        f"Its author names {total.runs:,} runs on the same users, this one included. Their models "
+        f"together have {spent}. A choice among them by scores on those users is not counted."
+    )
 
 
 def _listed(names: list[str]) -> str:

@@ -17,6 +17,7 @@ FINDINGS = {
 }
 SCORE_NAMES = {
     "loss": "loss",
+    "perplexity": "perplexity",
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "auc": "AUC",
@@ -120,7 +121,7 @@ def confirmed(confirmation: str, method: str | None) -> str:
 
 
 def score(name: str, value: float | None) -> str:
-    if value is None or name.endswith("loss"):
+    if value is None or name.endswith(("loss", "perplexity")):
         return number(value)
     return f"{value:.1%}" if name.endswith("accuracy") else f"{round(value, 3) + 0.0:.3f}"
 

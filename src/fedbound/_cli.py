@@ -283,13 +283,17 @@ def report(
 def release(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder with secret noise.")],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder.")],
+    also: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="Another run on the same users, for the card's total ε."),
+    ] = None,
 ) -> None:
     """Write what may be published of a run: the model, its preprocessing and its guarantee."""
     with _bad_input_exits():
         from fedbound import _terminal
         from fedbound.analysis.release import write_release
 
-        guarantee = write_release(folder, out)
+        guarantee = write_release(folder, out, also or ())
     _terminal.show_release(guarantee, out)
 
 

@@ -1,25 +1,31 @@
 """Publishing a run's model, and using one that was published."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedbound._api import AnyPath
+from fedbound._api import AnyPath, folder_of
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from fedbound._train import Trained
     from fedbound.sim.models.predictor import Predictor
 
 
-def release(folder: AnyPath, out: AnyPath) -> Path:
+def release(
+    folder: "AnyPath | Trained", out: AnyPath, *, also: "Iterable[AnyPath | Trained]" = ()
+) -> Path:
     """Write the part of a run that its privacy guarantee covers, which may be published.
 
     That is the first replicate's model, its preprocessing, the guarantee and a model card. The rest
     of a run folder is not private.
 
     Args:
-        folder: The folder of a complete run on your own data, with no `seed`.
+        folder: The folder of a complete run on your own data, with no `seed`, or what `train`
+            returned.
         out: A new folder for the release.
+        also: Other runs on the same users. The model card then states the total ε of them all.
 
     Returns:
         The path of the release, which `load` reads.
@@ -30,7 +36,8 @@ def release(folder: AnyPath, out: AnyPath) -> Path:
     """
     from fedbound.analysis.release import write_release
 
-    write_release(Path(folder), Path(out))
+    others = also if isinstance(also, Iterable) and not isinstance(also, str) else [also]
+    write_release(folder_of(folder), Path(out), [folder_of(run) for run in others])
     return Path(out)
 
 

@@ -128,7 +128,8 @@ def train(
 
     Args:
         data: A DataFrame; the path of a file or folder; tensors or arrays as `(x, y)` or
-            `(x, y, client)`; or a dict of arrays with the keys of an .npz file.
+            `(x, y, client)`; a dict of arrays with the keys of an .npz file; or a tokenizer's
+            output with a `client` for each text, as docs/text.md describes.
         model: An `nn.Module`, of which a copy is trained, or a config's `model.kind`, such as
             "mlp".
         loss: A function `loss(outputs, labels)`, or "file.py:name" for it, in place of

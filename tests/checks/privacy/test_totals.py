@@ -98,3 +98,16 @@ def test_it_fails_closed(tmp_path):
     assert_refused(command("privacy", "--rounds", 5), "clients is missing")
     edit_summary(one, epsilon=9)  # as a user's rule with a multiplier of its own would leave it
     assert_refused(command("privacy", one), "does not follow from its config")
+
+
+def test_a_model_card_can_state_the_total(tmp_path):
+    best, other = (fedbound.train(frame(), target_epsilon=3, rounds=t) for t in (10, 5))
+    public = fedbound.release(best, tmp_path / "public", also=[other])
+    told = json.loads((public / "privacy.json").read_text())
+    assert (told["epsilon"], told["together"]["runs"]) == (best.privacy.epsilon, 2)
+    assert told["together"]["epsilon"] == fedbound.privacy(best, other).epsilon
+    assert "names 2 runs on the same users" in (public / "README.md").read_text()
+    seeded = fedbound.train(frame(), target_epsilon=3, rounds=5, seed=0)
+    with pytest.raises(fedbound.InputError, match="no total holds"):
+        fedbound.release(best, tmp_path / "wrong", also=seeded)
+    assert not (tmp_path / "wrong").exists()
