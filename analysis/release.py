@@ -183,8 +183,8 @@ def _card(model: StoredModel, guarantee: Released, summary: Summary) -> str:
         f"{wording.guarantee(g.epsilon, g.delta, g.adjacency, g.accountant)}. It covers every "
         f"file here. The unit is {g.unit}.",
         "",
-        f"- Training: {g.rounds:,} rounds, with {kind_of_cohorts}cohorts of {g.cohort_size:,} and a "
-        f"noise multiplier of {g.noise_multiplier:g}.",
+        f"- Training: {g.rounds:,} rounds, with {kind_of_cohorts}cohorts of {g.cohort_size:,} "
+        f"and a noise multiplier of {g.noise_multiplier:g}.",
         *[f"- {line}" for line in (*g.participation, *coverage.before_the_rounds(summary))],
         f"- Declared by its author, and so public: {_escaped('; '.join(g.taken_as_public))}.",
         f"- {_other_runs(g)}",

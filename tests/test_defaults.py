@@ -75,6 +75,7 @@ def test_four_numbers_given_leave_the_algorithm_plain():
     "keys",
     [
         {},
+        {"rounds": 1},
         {"rounds": 3},
         {"rounds": 30_000},
         {"cohort_size": 1},
@@ -95,6 +96,7 @@ def test_what_is_given_is_kept_and_the_rest_is_a_valid_protocol(keys, clients):
     assert {key: getattr(protocol, key) for key in keys} == keys
     whole = {"data": {"source": "<rows>"}, "protocol": protocol.model_dump(exclude_none=True)}
     parse_config(whole).protocol.require_clients(clients)
+    assert "cohort_size" in keys or protocol.cohort_size <= clients / 2  # as N is a noisy count
     if keys.keys() & {"local_lr", "server_momentum"}:
         assert protocol.server_optimizer == "sgd"
     if "noise_multiplier" in keys:  # whose meaning must not change
@@ -129,8 +131,11 @@ def test_a_stopped_run_goes_on_with_what_it_chose(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("in_process_sweeps")
 def test_sweeps_and_forecasts_choose_for_each_budget(tmp_path):
     tables = digits(40) | {"protocol": {"target_epsilon": 1, "rounds": 10}, "measure_every": 0}
-    table = fedbound.sweep(tables | {"sweep": {"target_epsilon": [1, 50]}}, tmp_path)
+    table = fedbound.sweep(tables | {"sweep": {"target_epsilon": [1, 50]}}, tmp_path / "grid")
     assert table["final_loss"].is_monotonic_decreasing
+    variants = {"chosen": {}, "independent": {"noise": "independent"}}
+    compared = fedbound.sweep(tables | {"sweep": {"variant": variants}}, tmp_path / "variants")
+    assert compared["final_loss"].nunique() == 2
     found = fedbound.forecast(tables, clients=2000, epsilon=[1, 50], recommend=False).forecasts
     assert [one.cohort_size for one in found] == [400, 400]
     assert found[0].clip_norm < found[1].clip_norm

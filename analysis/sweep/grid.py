@@ -93,6 +93,8 @@ class Grid(BaseModel):
             return Point(variant, values, None, str(error).removeprefix(": "))
         # With its paths as typed, so that a project can move.
         typed = parse_section(Config, tables).model_dump_json(exclude_defaults=True)
+        if config.protocol.open_keys:  # a key that is given, even at its default, is not chosen
+            typed += str(sorted(config.protocol.model_fields_set))
         return Point(variant, values, config, "", hashlib.sha256(typed.encode()).hexdigest()[:12])
 
     def seeds(self, variant: str) -> list[Any]:

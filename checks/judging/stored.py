@@ -149,9 +149,8 @@ def _evidence(run: RunFolder, setting: Setting, tables: StoredTables, width: int
 
     clients = column("clients", "client", np.min_scalar_type(-summary.clients).type(-1))[..., 0]
     cohorts = config.protocol.sampler
-    certain = cohorts in ("cyclic", "turns") or (
-        setting.P == setting.N and cohorts != "replacement"
-    )
+    in_order = cohorts == "cyclic" or (cohorts == "turns" and not summary.named_clients)
+    certain = in_order or (setting.P == setting.N and cohorts != "replacement")
     states = (config.objective and config.objective.states) or {}
     return Evidence(
         setting=setting,

@@ -94,8 +94,10 @@ class Subject:
         return f"it is about {self.name or PLAIN}, and this is {other or PLAIN}"
 
     def shortage(self, s: Setting) -> str | None:
-        """Return why the setting has too few clients for the limits on participation, if it has."""
+        """Return why the setting cannot be run with these turns or groups, or None."""
         options = self.at(s.options).options
+        if options.grouped and s.sampling != "poisson":
+            return "needs Poisson sampling"
         return options.shortage(s.N, s.P, s.T) if options.grouped or options.limited else None
 
     def peak(self, key: str) -> float:

@@ -31,6 +31,7 @@ class _Run(NamedTuple):
     rounds: int
     upfront: Upfront
     delta: float
+    client_column: str | None
     caveats: list[str]
 
 
@@ -56,6 +57,8 @@ def total_of(folders: Sequence[Path], delta: float | None = None) -> Total:
         "settings had been fixed beforehand. Scores and logs are not private, so what they led you "
         "to choose is not covered."
     )
+    if len({run.client_column for run in runs} - {None}) > 1:
+        counted += " The runs name their users by different columns: it holds only if those agree."
     return Total(
         epsilon=spent.epsilon + upfront.epsilon,
         delta=delta,
@@ -72,17 +75,28 @@ def _read(folder: Path) -> _Run:
     config = config_as_run(folder, summary.settings).with_matrix(summary.noise_matrix)
     survey, caveats = summary.survey, [*coverage.warnings(config, summary)]
     upfront = Upfront.of(survey.count_epsilon, survey.selection_delta) if survey else NO_SURVEY
-    rounds = max(summary.rounds_done, 1) if summary.status == "unfinished" else summary.rounds_done
-    void = summary.pooled or summary.not_private or not config.protocol.sigma
-    # A user's algorithm is not run to ask whether its clients keep state. The stored ε tells.
-    for remembers in False, True:
-        mechanism = _mechanism(config, summary, 0 if void else config.protocol.sigma, remembers)
-        own = mechanism.epsilon(rounds, summary.delta - upfront.delta).epsilon + upfront.epsilon
-        sure = remembers or not config.protocol.clients_may_remember or summary.epsilon
-        if sure and own >= (summary.epsilon or 0) * (1 - _AGREEMENT):
-            caveats += [f"{folder} is not private."] * bool(void)
-            return _Run(mechanism, rounds, upfront, summary.delta, caveats)
-    raise InputError(f"the ε of {folder} does not follow from its config. Leave it out.")
+    protocol, delta = config.protocol, summary.delta - upfront.delta
+    rounds = summary.rounds_done or 1
+    void = summary.pooled or summary.not_private or not protocol.sigma
+    caveats += [f"{folder} is not private."] * bool(void)
+
+    def gives_the_stored_epsilon(mechanism: Mechanism) -> bool:
+        own = mechanism.spend(protocol.rounds, delta).epsilons[rounds - 1] + upfront.epsilon
+        return math.isclose(own, summary.epsilon or math.inf, rel_tol=_AGREEMENT)
+
+    mechanism = _mechanism(
+        config, summary, 0 if void else protocol.sigma, protocol.clients_may_remember
+    )
+    if protocol.algorithm and not void:  # its file is not run, so only the stored ε tells its cost
+        tried = _mechanism(config, summary, protocol.sigma, remembers=False), mechanism
+        if (found := next(filter(gives_the_stored_epsilon, tried), None)) is None:
+            raise InputError(
+                f"the algorithm of {folder} spends other than its config says. Add that run's ε "
+                "and δ to the total of the others."
+            )
+        mechanism = found
+    users = config.data.client_column if config.data else None
+    return _Run(mechanism, rounds, upfront, summary.delta, users, caveats)
 
 
 def _mechanism(config: Config, summary: Summary, sigma: float, remembers: bool) -> Mechanism:

@@ -35,7 +35,8 @@ def sizes(protocol: Protocol, clients: int) -> tuple[int, int]:
     """Return the rounds and the cohort's size, as given or else as chosen."""
     rounds = protocol.rounds or ROUNDS
     apart = min(max(_FEWEST_LAPS, clients // _USUAL_COHORT), rounds)
-    apart = max(apart, protocol.separation, -(-rounds // protocol.participations(rounds)))
+    # A cohort of all the users could be more than there are, since N is a noisy count.
+    apart = max(apart, 2, protocol.separation, -(-rounds // protocol.participations(rounds)))
     return rounds, protocol.cohort_size or max(1, clients // apart)
 
 

@@ -81,6 +81,7 @@ Bands = Annotated[int | None, _correlation("P", "The bands of banded noise.")]
 Coefficients = Annotated[str | None, _correlation("C,C", "The first column of a Toeplitz matrix.")]
 Buffers = Annotated[int | None, _correlation("M", "The buffers of BLT noise, by default 4.")]
 Separation = Annotated[int | None, _correlation("B", "The least distance of a user's rounds.")]
+Shape = Annotated[str | None, _correlation("SHAPE", "Likewise, such as linear or cosine.")]
 Participations = Annotated[int | None, _correlation("K", "The most rounds of one user.")]
 
 
@@ -465,9 +466,10 @@ def privacy(
     server_momentum: Annotated[
         float | None, _correlation("BETA", "The run's, for which a matrix is chosen.")
     ] = None,
-    server_lr_schedule: Annotated[
-        str | None, _correlation("SHAPE", "Likewise, such as linear or cosine.")
-    ] = None,
+    server_optimizer: Annotated[str | None, _correlation("NAME", "Likewise, such as adam.")] = None,
+    server_lr_schedule: Shape = None,
+    local_lr_schedule: Shape = None,
+    clip_norm_schedule: Shape = None,
     json: Json = False,
 ) -> None:
     """Compute a run's ε from its noise, its noise from a target ε, or the total ε of runs."""
@@ -489,7 +491,10 @@ def privacy(
             min_separation=min_separation,
             max_participations=max_participations,
             server_momentum=server_momentum,
+            server_optimizer=server_optimizer,
             server_lr_schedule=server_lr_schedule,
+            local_lr_schedule=local_lr_schedule,
+            clip_norm_schedule=clip_norm_schedule,
         )
     if json:
         print(guarantee.model_dump_json(indent=2))

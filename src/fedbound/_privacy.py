@@ -68,7 +68,10 @@ def privacy(
     min_separation: int | None = None,
     max_participations: int | None = None,
     server_momentum: float | None = None,
+    server_optimizer: str | None = None,
     server_lr_schedule: Any = None,
+    local_lr_schedule: Any = None,
+    clip_norm_schedule: Any = None,
 ) -> Privacy:
     """Compute the ε of a planned run, the least noise for a target ε, or the total ε of runs.
 
@@ -96,37 +99,42 @@ def privacy(
         min_separation: The least distance between two rounds of one user. With this or the next,
             no credit is taken for sampling.
         max_participations: The most rounds that one user takes part in.
-        server_momentum: The run's, since an optimised matrix is chosen for it.
-        server_lr_schedule: The run's, for the same reason.
+        server_momentum: The run's. An optimised matrix is chosen for this and the next four, and
+            the ε of a BLT, or of more bands than the separation, depends on it.
+        server_optimizer: The run's.
+        server_lr_schedule: The run's.
+        local_lr_schedule: The run's.
+        clip_norm_schedule: The run's.
 
     Returns:
         The guarantee, with the noise multiplier that gives it.
     """
     sizes = {"clients": clients, "cohort_size": cohort_size, "rounds": rounds}
+    planned = {
+        "noise_multiplier": noise_multiplier,
+        "target_epsilon": target_epsilon,
+        "noise": noise,
+        "bands": bands,
+        "noise_coefficients": noise_coefficients,
+        "buffers": buffers,
+        "min_separation": min_separation,
+        "max_participations": max_participations,
+        "server_momentum": server_momentum,
+        "server_optimizer": server_optimizer,
+        "server_lr_schedule": server_lr_schedule,
+        "local_lr_schedule": local_lr_schedule,
+        "clip_norm_schedule": clip_norm_schedule,
+    }
     if runs:
-        planned: list[Any] = [*sizes.values(), noise_multiplier, target_epsilon, noise, bands]
-        planned += [buffers, noise_coefficients, min_separation, max_participations]
-        if any(value is not None for value in planned) or client_state or sampling != "poisson":
+        given = (value is not None for value in (*sizes.values(), *planned.values()))
+        if any(given) or client_state or sampling != "poisson":
             raise InputError("stored runs have their own settings. Give them with delta alone.")
         return _total(runs, delta)
     if clients is None or cohort_size is None or rounds is None:
         lacking = next(name for name, value in sizes.items() if value is None)
         raise InputError(f"{lacking} is missing. Give it, or the folders of runs to total.")
     protocol = protocol_of(
-        cohort_size=cohort_size,
-        rounds=rounds,
-        delta=delta,
-        noise_multiplier=noise_multiplier,
-        target_epsilon=target_epsilon,
-        sampling=sampling,
-        noise=noise,
-        bands=bands,
-        noise_coefficients=noise_coefficients,
-        buffers=buffers,
-        min_separation=min_separation,
-        max_participations=max_participations,
-        server_momentum=server_momentum,
-        server_lr_schedule=server_lr_schedule,
+        cohort_size=cohort_size, rounds=rounds, delta=delta, sampling=sampling, **planned
     )
     require_clients(clients)
     # Under limits ε does not depend on N, so it holds even if the users cannot fill every cohort.

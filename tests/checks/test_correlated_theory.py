@@ -148,3 +148,23 @@ def test_a_forecast_has_the_full_runs_noise():
     planned = fedbound.privacy(clients=500, target_epsilon=2, **keys)
     assert found.noise_multiplier == planned.noise_multiplier
     assert found.recommended.cohort_size <= 125
+
+
+def test_named_users_turns_are_random_so_one_runs_cohorts_are_no_expectation(tmp_path):
+    @claim("size", algorithm={"min_separation": 4}, expectation=True)
+    def size(m, s):
+        return fedbound.equal(m.cohort_size, s.P)
+
+    rows = np.random.default_rng(0).random((200, 2)), np.arange(200) % 2, np.arange(200)
+    keys = {"rounds": 8, "cohort_size": 20, "local_lr": 1, "clip_norm": 1, "noise_multiplier": 1}
+    trained = fedbound.train(rows, **keys, min_separation=4, seed=0, out=tmp_path)
+    assert trained.rounds["cohort_size"].nunique() > 1
+    assert fedbound.check(tmp_path, claims=[size]).claims[0].verdict == "inconclusive"
+
+
+def test_groups_with_fixed_size_cohorts_are_no_instance():
+    @claim("exactly", algorithm={"bands": 2}, given={"sampling": "fixed"})
+    def exactly(m, s):
+        return fedbound.equal(m.cohort_size, s.P)
+
+    assert fedbound.verify(claims=[exactly]).claims[0].verdict in ("inconclusive", "out-of-scope")

@@ -7,7 +7,7 @@ grid is quick and, in common settings, tight. The atoms of `atoms.py` are tight 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from math import inf, log, sqrt
 from typing import Literal, NamedTuple
 
@@ -211,14 +211,16 @@ class Mechanism:
         return dp.rdp.RdpAccountant(_ROUGH_ORDERS).compose(event)
 
     def _composed(self, rounds: int, spare: float) -> PrivacyLossDistribution:
-        start, one_round = self._releases(self._grid(rounds, _GRID_POINTS))
+        start, one_round = self._on_grid(rounds, _GRID_POINTS)
         losses = privacy_loss.composed(one_round, rounds, spare)
         return losses if start is None else losses.compose(start, spare * rounds)
 
-    def _grid(self, rounds: int, points: int) -> float:
-        """Return a step that is fine enough for `rounds`, in bounded memory.
+    def _on_grid(
+        self, rounds: int, points: int
+    ) -> tuple[PrivacyLossDistribution | None, PrivacyLossDistribution]:
+        """The statistics and one round, on a grid fine enough for `rounds`, in bounded memory.
 
-        It does not depend on δ, so that ε never rises with δ.
+        The grid does not depend on δ, so that ε never rises with δ.
         """
         rough = min(_from_renyi(self._rough_renyi, rounds, 1e-6), self._unsampled(rounds, 1e-6))
         spread = self.rate * sqrt(np.expm1(min(self._sigma**-2, 100)))  # of one round's loss
@@ -226,12 +228,8 @@ class Mechanism:
         one_release_span = 1 / (2 * self._least_sigma**2) + 10 / self._least_sigma
         span = max(rough, one_release_span)
         grid = max(fine, span / points)
-        return span / _GRID_POINTS if grid > _COARSEST_GRID else grid
-
-    def _releases(
-        self, grid: float
-    ) -> tuple[PrivacyLossDistribution | None, PrivacyLossDistribution]:
-        """The statistics and one round, on a grid with this step."""
+        if grid > _COARSEST_GRID:
+            grid = span / _GRID_POINTS
         sigma = self.statistics_sigma
         start = privacy_loss.poisson_round(sigma, 1, grid) if sigma < inf else None
         if self.sampling == "poisson":
@@ -239,7 +237,7 @@ class Mechanism:
         return start, privacy_loss.fixed_size_round(self._sigma, self.rate, grid)
 
     def _by_fft(self, marks: list[int], delta: float, rounds: int, last: float) -> list[float]:
-        spent, one_round = self._releases(self._grid(rounds, _GRID_POINTS_BY_ROUND))
+        spent, one_round = self._on_grid(rounds, _GRID_POINTS_BY_ROUND)
         strides = np.diff([0, *marks]).tolist()
         spare = _spare(rounds, delta)
         stretches = {n: privacy_loss.composed(one_round, n, spare) for n in set(strides)}
@@ -256,28 +254,17 @@ class Mechanism:
 
 
 def together(runs: Sequence[tuple[Mechanism, int]], delta: float) -> Spent:
-    """Return the ε of several runs on the same users, each given with its number of rounds."""
+    """Return the ε of several runs with one adjacency, each given with its number of rounds."""
     if len(runs) == 1 or any(0 in (m.noise_multiplier, m.statistics_noise) for m, _ in runs):
         return max(mechanism.epsilon(rounds, delta) for mechanism, rounds in runs)
     runs = [(mechanism, mechanism.turns(rounds)) for mechanism, rounds in runs]
     unsampled = _gaussian_epsilon(sum(m._together(turns) ** -2 for m, turns in runs) ** -0.5, delta)
-    sampled = [(m, turns) for m, turns in runs if m.rate < 1]
-    left = delta - sum(m._rounding(turns) for m, turns in runs)
-    if not sampled or left < delta / 2:
+    if not (sampled := [(m._atoms, turns) for m, turns in runs if m.rate < 1]):
         return Spent(unsampled, "unsampled Gaussian")
-    widest = sum(m.epsilon(turns * m.separation, 1e-6).epsilon for m, turns in runs)
-    finest = min(m._grid(turns, _GRID_POINTS) for m, turns in sampled)
-    spans = (1 / (2 * m._least_sigma**2) + 10 / m._least_sigma for m, _ in runs)
-    grid = max(finest, max(widest, *spans) / _GRID_POINTS)
-    spare, parts = _spare(sum(turns for _, turns in runs), delta), []
-    for mechanism, turns in runs:
-        if mechanism.rate == 1:
-            parts.append(privacy_loss.poisson_round(mechanism._together(turns), 1, grid))
-        else:
-            start, one_round = mechanism._releases(grid)
-            parts += filter(None, [start, privacy_loss.composed(one_round, turns, spare)])
-    losses = reduce(lambda so_far, part: so_far.compose(part, spare), parts)
-    return Spent(min(privacy_loss.epsilon_of(losses, left, unsampled), unsampled), "PLD")
+    # All that is released without sampling is one Gaussian mechanism.
+    cost = sum((m.statistics_sigma if m.rate < 1 else m._together(t)) ** -2 for m, t in runs)
+    start = atoms.gaussian_release(cost**-0.5) if cost else None
+    return Spent(min(composition.of_runs(sampled, delta, start), unsampled), "PLD")
 
 
 @np.errstate(divide="ignore")  # of a δ(ε) that underflows, far from the answer

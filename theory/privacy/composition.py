@@ -22,6 +22,17 @@ def epsilon(
     return worst
 
 
+def of_runs(runs: list[tuple[list[Atoms], int]], delta: float, start: Atoms | None) -> float:
+    """Return ε of the worse direction, for runs that each have a round and a number of them."""
+
+    def in_direction(k: int) -> float:
+        parts = [Composition(one_round[k]).after(rounds) for one_round, rounds in runs]
+        parts += [start.thinned(_KNOTS)] if start else []
+        return reduce(lambda total, more: total.plus(more, _KNOTS), parts).epsilon(delta)
+
+    return max(map(in_direction, range(len(runs[0][0]))))
+
+
 class Composition:
     """One direction of adjacency. No grid depends on δ or on the rounds that are asked for.
 

@@ -66,9 +66,13 @@ def foreign_run(start: Callable[[], Any], clip_norm: float) -> RunTarget:
     """Return a user's mechanism as a target of the audit of a whole run."""
     example = start()
 
+    def plain(client: Any) -> Any:
+        """A tensor of one number would be another client each time."""
+        return client.item() if hasattr(client, "item") else client
+
     def cohorts() -> list[list[Any]]:
         with _refusing(example.cohorts, "cohorts() must give each round's list of clients."):
-            return [np.asarray(list(cohort)).tolist() for cohort in start().cohorts()]
+            return [[*map(plain, cohort)] for cohort in start().cohorts()]
 
     return RunTarget(
         sampler=partial(_sampler, start, clip_norm),

@@ -8,6 +8,7 @@ theory says that the user shows most. So it needs no matrix, and trusts none tha
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ _ALONG = np.full(4, 0.5)  # the planted direction
 _TELLING_SHIFT = 2  # the standard deviations by which a group should move a run
 _LARGEST_GROUP = 16
 _LONG = 1000.0
+_NOT_A_NUMBER = 1e11  # `draw` puts what is not finite beyond this
 _LEARNING = 300  # runs, on which an attack's thresholds are set
 
 
@@ -120,9 +122,11 @@ def audit_run(target: RunTarget, claim: RunClaim, trials: int) -> Audit:
             yield _skipped("stated matrix", "no noise_coefficients were given")
         else:
             probe = "noise that does not have the stated matrix's correlations"
-            yield law_outcome(probe, white(claim.matrix), runs.noise, _EACH).finding(
-                "stated matrix"
-            )
+            readings = [claim.matrix]
+            if len(claim.matrix.column) <= protocol.separation:  # then either scaling has that ε
+                readings.append(replace(claim.matrix, unit_columns=True))
+            outcomes = (law_outcome(probe, white(one), runs.noise, _EACH) for one in readings)
+            yield min(outcomes, key=lambda outcome: outcome.lead).finding("stated matrix")
         if not target.resumes or protocol.rounds == 1:
             yield _skipped("resumed", "it has no state_dict and load_state_dict, or one round")
         else:
@@ -172,6 +176,11 @@ class _Runs:
         self._target, self._resumed_at, self._sigma = target, resumed_at, sigma
         self._size = protocol.rounds, group + 1
         self._silent, self._drawn = self._along(np.zeros(self._size)), np.empty((0, self._size[0]))
+        if not np.abs(self.noise(2)).max() < _NOT_A_NUMBER:
+            raise InputError(
+                "the mechanism's outputs are not finite when every update is zero, as when it "
+                "divides by an update's norm. Mend that, since no attack can be aimed."
+            )
         inverse = precision(covariance(self.noise, protocol.rounds))
         limits = protocol.separation, protocol.participations(protocol.rounds)
         self._signs = worst_pattern(inverse, *limits)

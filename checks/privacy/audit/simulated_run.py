@@ -54,7 +54,10 @@ def simulated_run(claim: Protocol, clients: int | None, seed: int) -> tuple[RunT
             return config, build_problem(config, device=torch.device("cpu"))
 
     def sampler(probe: Probe, resumed_at: int | None) -> Sampler:
-        """Each round has clients of its own, who send that round's updates."""
+        """Each round has clients of its own, who send that round's updates.
+
+        One whose update is zero stays away, since a rule could still make it send something.
+        """
         width = len(probe.updates)
         updates = np.concatenate([sent for sent, _ in probe.calls])
         config, problem = sending(updates, probe.sizes, width)
@@ -62,7 +65,7 @@ def simulated_run(claim: Protocol, clients: int | None, seed: int) -> tuple[RunT
 
         def arrange(t: int, drawn: Cohort) -> Cohort:
             members = np.tile(t * width + np.arange(width), (len(drawn.clients), 1))
-            return Cohort(members, np.ones(members.shape, bool), None)
+            return Cohort(members, (updates != 0).any(1)[members], None)
 
         @threads(1)
         @torch.inference_mode()

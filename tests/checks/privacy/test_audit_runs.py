@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 
 import fedbound
 from fedbound.checks.privacy.audit.cohorts import cohorts_finding
@@ -201,3 +202,29 @@ def test_the_ready_examples(package, reference, flags, families):
         if one["result"] == "violated"
     ]
     assert (found[0], found[-1]) == (families[0], families[-1])
+
+
+class Signs(fedbound.ClientRule):
+    def message(self, u, own, now):
+        return torch.where(u > 0, 1.0, -1.0)
+
+
+def test_a_rule_that_sends_something_for_a_zero_update_raises_no_false_alarm():
+    claim = {"clip_norm": 1, "noise_multiplier": 1, "rounds": 4, "min_separation": 2}
+    found = fedbound.audit(algorithm=fedbound.Algorithm(client=Signs()), **claim, trials=2000)
+    assert (found.violated, found.epsilon_lower > 1) == (False, True)
+
+
+def test_a_mechanism_that_gives_nans_for_zeros_is_not_passed():
+    faulty = having(shrink=lambda self, row, norm: row / norm * min(norm, 1))
+    with pytest.raises(fedbound.InputError, match="not finite when every update is zero"):
+        fedbound.audit(faulty, clip_norm=1, noise_multiplier=1, rounds=2)
+
+
+def test_stated_coefficients_may_have_unit_columns_and_clients_any_names():
+    class Sites(Banded):
+        def cohorts(self):
+            return [[("site", k) for k in cohort] for cohort in super().cohorts()]
+
+    keys = {"rounds": 4, "min_separation": 3, "noise_coefficients": [1, 0.5, 0.375]}
+    assert {one.result for one in audited(Sites, 0, 1000, **keys).families} == {"passed"}

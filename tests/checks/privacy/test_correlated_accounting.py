@@ -79,6 +79,8 @@ def tables(**keys):
         {"bands": 7, "min_separation": 3, "server_momentum": 0.9},
         {"noise": "blt", "min_separation": 4, "server_lr_schedule": "cosine"},
         {"noise": "blt", "min_separation": 4, "sampling": "fixed"},
+        {"noise": "blt", "min_separation": 2, "server_optimizer": "adam"},
+        {"noise": "blt", "min_separation": 2, "clip_norm_schedule": "linear"},
     ],
     ids=str,
 )

@@ -10,8 +10,9 @@ import pytest
 from test_defaults import frame
 
 import fedbound
+from fedbound.theory.privacy.accounting import Mechanism, together
 
-from builders import assert_refused, command, separable
+from builders import ROOT, assert_refused, command, separable
 from stored_runs import edit_summary, interrupted_after, summary
 
 
@@ -96,8 +97,10 @@ def test_it_fails_closed(tmp_path):
     assert_refused(command("privacy", one, "--rounds", 5), "delta alone")
     assert_refused(command("privacy", one, tmp_path / "nothing"), "not a run folder")
     assert_refused(command("privacy", "--rounds", 5), "clients is missing")
-    edit_summary(one, epsilon=9)  # as a user's rule with a multiplier of its own would leave it
-    assert_refused(command("privacy", one), "does not follow from its config")
+    own = stored(tmp_path / "own", algorithm=f"{ROOT}/examples/normec.py:normec")
+    assert fedbound.privacy(own).epsilon == summary(own)["epsilon"]
+    edit_summary(own, epsilon=900)  # as a multiplier far below the config's would leave it
+    assert_refused(command("privacy", own), "spends other than its config says")
 
 
 def test_a_model_card_can_state_the_total(tmp_path):
@@ -111,3 +114,17 @@ def test_a_model_card_can_state_the_total(tmp_path):
     with pytest.raises(fedbound.InputError, match="no total holds"):
         fedbound.release(best, tmp_path / "wrong", also=seeded)
     assert not (tmp_path / "wrong").exists()
+
+
+@pytest.mark.parametrize("keys", [{}, {"sampling": "fixed"}, {"bands": 2}], ids=str)
+def test_a_long_run_that_stopped_has_the_epsilon_of_its_rounds(tmp_path, keys):
+    with interrupted_after(131):
+        stored(tmp_path, rounds=2100, **keys)
+    planned = fedbound.privacy(clients=50, cohort_size=5, rounds=131, noise_multiplier=1.5, **keys)
+    assert fedbound.privacy(tmp_path).epsilon == planned.epsilon
+
+
+def test_a_small_delta_costs_no_accuracy():
+    one = Mechanism(sampling="poisson", clients=2 * 10**6, cohort_size=5000, noise_multiplier=1)
+    total = together([(one, 2000)] * 3, 1e-10).epsilon
+    assert total == pytest.approx(one.epsilon(6000, 1e-10).epsilon, rel=5e-3)
