@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import NamedTuple
 from unittest.mock import patch
@@ -64,6 +65,34 @@ IN_A_TABLE = {
     "a repeated id": ("id", 5),
     "a repeated address": ("email", "a1@example.org"),
 }
+# The same, in a table of dates, quantities, gaps and rare values.
+IN_A_RAW_TABLE = {
+    "nothing new": ("when", datetime(2021, 3, 4, 5)),
+    "another zone": ("when", datetime(2021, 3, 4, tzinfo=timezone(timedelta(hours=9)))),
+    "a date among moments": ("when", date(2021, 3, 4)),
+    "a moment as text": ("when", "4 March 2021 5:00 pm"),
+    "no moment": ("when", None),
+    "the end of time": ("when", datetime(9999, 12, 31)),
+    "a word among moments": ("when", MARK),
+    "a clock among dates": ("born", "25/12/1990 13:30"),
+    "the month first": ("born", "12/25/1990"),
+    "dates of every form": ("born", many(lambda k: f"{1 + k % 28}/3/1990 {k % 3}:00")),
+    "a duration as text": ("wait", "1 days 02:00:00"),
+    "a time among durations": ("wait", time(3)),
+    "a unit of its own": ("pay", f"5 {MARK}"),
+    "units of every kind": ("pay", many(lambda k: f"5 {MARK}{chr(97 + k % 26)}")),
+    "a bare number among money": ("pay", 12.5),
+    "money with a decimal comma": ("pay", "$1,5"),
+    "a word among bands": ("band", MARK),
+    "a band of its own": ("band", "97-99"),
+    "a band among numbers": ("gappy", "90+"),
+    "a date among numbers": ("gappy", date(2021, 3, 4)),
+    "a date in an empty column": ("empty", datetime(2021, 3, 4)),
+    "a rare place": ("place", MARK),
+    "a place in each row": ("place", many(lambda k: f"{MARK}{k}")),
+    "no label": ("label", None),
+    "no id": ("user", None),
+}
 IN_ARRAYS = [
     "nothing",
     "rare label",
@@ -112,6 +141,19 @@ def pair(number):
     return Pair(number, reader, model, labels, pick(list(attacks)), rows, place, settings)
 
 
+def raw_pair(number):
+    """A pair of tables with dates, quantities, gaps and rare values, each attack in its turn."""
+    pick, case = random.Random(-number).choice, pair(number)
+    keys = {"missing": pick(["auto", "auto", "impute"]), "statistics_noise": 0.3, "scale": "auto"}
+    return case._replace(
+        reader=pick(TABLES),
+        model=pick(["logistic", "logistic", "module"]),
+        labels=pick(["whole", "words"]),
+        attack=[*IN_A_RAW_TABLE][number % len(IN_A_RAW_TABLE)],
+        settings=case.settings | keys,
+    )
+
+
 def _labels(case, rng, count):
     whole = rng.integers(0, 2, count)
     each = {"whole": whole, "words": np.array(WORDS)[whole], "one-hot": np.eye(2)[whole]}
@@ -123,6 +165,19 @@ def _owners(case, rng):
     owners = np.arange(USERS).repeat(rng.choice([[1], [2], [1, 2, 5]][case.number % 3], USERS))
     owners = np.insert(owners, np.searchsorted(owners, case.place), [-1] * case.rows)
     return np.array([f"u{k}" for k in owners]), owners < 0
+
+
+def _raw_columns(rng, ids):
+    hours, users = rng.integers(0, 9000, len(ids)).tolist(), [int(name[1:]) for name in ids]
+    return {
+        "when": [datetime(2021, 1, 1) + timedelta(hours=hour) for hour in hours],
+        "born": [f"{date(1970, 1, 1) + timedelta(hour):%d/%m/%Y}" for hour in hours],
+        "wait": [timedelta(minutes=hour) for hour in hours],
+        "pay": [f"${hour:,}" for hour in hours],
+        "band": rng.choice(["<5", "5-20", "20+"], len(ids)),
+        "gappy": np.where(rng.random(len(ids)) < 0.3, None, rng.normal(size=len(ids)).round(2)),
+        "place": [f"P{user % 40}" for user in users],  # each too rare to be selected
+    }
 
 
 def _table(case, rng, ids, hostile):
@@ -141,8 +196,10 @@ def _table(case, rng, ids, hostile):
         "job": rng.choice(JOBS, count),
         "label": _labels(case, rng, count),
     }
+    if case.attack in IN_A_RAW_TABLE:
+        columns = {k: columns[k] for k in ("user", "empty", "label")} | _raw_columns(rng, ids)
     cells = {name: np.asarray(values).tolist() for name, values in columns.items()}
-    name, value = IN_A_TABLE[case.attack]
+    name, value = (IN_A_TABLE | IN_A_RAW_TABLE)[case.attack]
     values = value(case.rows) if callable(value) else [value] * case.rows
     for row, own in zip(np.flatnonzero(hostile), values, strict=True):
         cells[name][row] = own

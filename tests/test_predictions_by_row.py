@@ -75,7 +75,7 @@ def test_in_a_table_of_one_column_a_blank_line_is_a_gap(tmp_path):
 
 
 def test_without_imputation_it_is_refused_unless_it_only_trails(tmp_path):
-    model = trained_on(tmp_path, people())
+    model = trained_on(tmp_path, people(), missing="refuse")
     with pytest.raises(fedbound.InputError, match="line 3, column 'x': the value is missing"):
         model.predict(write(tmp_path / "a.csv", "x,plan\n1,Full\n,\n2,None\n"))
     rows = write(tmp_path / "a.csv", "x,plan\n1,Full\n2,None\n,\n,\n")

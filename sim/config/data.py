@@ -14,6 +14,8 @@ TABLE_KEYS = (
     "ignore_columns",
     "category_columns",
     "categories",
+    "times",
+    "units",
     "decimal",
     "image_channels",
 )
@@ -98,6 +100,17 @@ class Data(Section):
     categories: dict[str, Declared] | None = Field(
         default=None, description="by column, the values that get a feature; default those found"
     )
+    times: dict[str, Literal["date", "datetime", "time", "duration"]] | None = Field(
+        default=None,
+        description="by column, `date`, `datetime`, `time` or `duration`; default those found",
+    )
+    day_first: bool | None = Field(
+        default=None, description="whether 01/02/2024 is in February; default as other dates show"
+    )
+    units: dict[str, Declared] | None = Field(
+        default=None,
+        description='by column, the units of its numbers, or `""` for none; default those found',
+    )
     decimal: Literal[".", ","] | None = Field(
         default=None, description="the decimal mark, `.` or `,`, for a table that leaves it unclear"
     )
@@ -109,8 +122,10 @@ class Data(Section):
         description="`private` standardises [the features](tables.md), and `auto` does so for a "
         "built-in model on raw numbers",
     )
-    missing: Annotated[Literal["refuse", "impute"], AnyCase] = Field(
-        default="refuse", description="`impute` fills a feature's gaps with its private mean"
+    missing: Annotated[Literal["auto", "refuse", "impute"], AnyCase] = Field(
+        default="auto",
+        description="`impute` fills a feature's [gaps](tables.md#gaps) with its private mean, and "
+        "`auto` does so in a table that is scaled",
     )
     bounds: dict[str, tuple[Number, Number]] | None = Field(
         default=None, description="by column, a public [low, high] for those two; default found"
@@ -136,11 +151,15 @@ class Data(Section):
             raise ValueError("image_channels should be 1 for grey or 3 for colour")
         if self.classes is not None and len(self.classes) < 2:
             raise ValueError("classes has one label; list two or more")
-        if self.bounds is not None and (self.scale, self.missing) == ("none", "refuse"):
+        if self.bounds is not None and self.scale == "none" and self.missing != "impute":
             raise ValueError('bounds has no effect with scale = "none"; remove one of them')
         for name, (low, high) in (self.bounds or {}).items():
             if not (max(-low, high) <= 1e30 and high - low >= 1e-30):
                 raise ValueError(f"bounds for {name!r} should be [low, high], within ±1e30")
+        worded = [*(self.category_columns or ()), *(self.categories or ())]
+        typed = [*{*worded}, *(self.times or ()), *(self.units or ())]
+        if twice := [name for name in typed if typed.count(name) > 1]:
+            raise ValueError(f"{twice[0]!r} can be only one of categories, times and units")
         if 0 < (self.statistics_noise or 0) < 1e-6:
             raise ValueError("statistics_noise is below 1e-6; use 0 for exact statistics")
         return self

@@ -51,14 +51,16 @@ class Curator:
 
     def select(
         self, supports: list[dict[str, float]], share: float, delta: float
-    ) -> list[set[str]]:
+    ) -> list[list[str]]:
         """Return, for each column, the values whose noisy support passes the threshold.
 
         This is the weighted Gaussian algorithm of Gopi et al., "Differentially Private Set Union".
         In each column, one user's contributions to `supports` must have a norm of at most 1, and
-        only values that some user supports may be listed.
+        only values that some user supports may be listed. The values come in the order of their
+        noisy supports, the largest first.
         """
         sums = np.array([support for column in supports for support in column.values()], float)
         noisy, _ = self.release(sums, math.sqrt(len(supports)), share)
-        passed = iter(noisy > self.threshold(len(supports), share, delta))
-        return [{name for name in column if next(passed)} for column in supports]
+        least, each = self.threshold(len(supports), share, delta), iter(noisy.tolist())
+        passed = [{name: s for name in column if (s := next(each)) > least} for column in supports]
+        return [sorted(column, key=column.__getitem__, reverse=True) for column in passed]

@@ -38,6 +38,7 @@ from fedbound.sim.data.source import (
 from fedbound.sim.data.survey.findings import Survey
 from fedbound.sim.data.survey.poll import COMMON, shared_values
 from fedbound.sim.data.tables.features import as_surveyed, encode, informative
+from fedbound.sim.data.tables.layout import flags_gaps, laid_out
 from fedbound.sim.data.users import with_one_id_each
 from fedbound.sim.errors import InputError
 
@@ -266,7 +267,7 @@ def _federation(
     source = replace(source, tasks_to_scale=tasks_to_scale(source, spec, model, voters))
     if surveyor is not None and voters is not None:
         survey = surveyor(source, flat, voters, notes)
-    rows, columns = _features(source, spec, survey, notes)
+    rows, columns = _features(source, spec, model, survey, notes)
     labels, spelt, names, are_text = read_labels(
         flat, source.train_rows, spec, model, survey, notes
     )
@@ -313,7 +314,7 @@ def _federation(
 
 
 def _features(
-    source: Source, spec: Data, survey: Survey | None, notes: list[str]
+    source: Source, spec: Data, model: Model, survey: Survey | None, notes: list[str]
 ) -> tuple[Array, list[Feature]]:
     """The rows as numbers and, for a table, how each of its columns was read."""
     if not isinstance(given := source.features, list):
@@ -322,8 +323,10 @@ def _features(
         return given, []
     if survey is not None:
         given[:] = as_surveyed(given, survey.columns)
-    elif spec.feature_columns is None:
-        given[:] = [column for column in given if informative(column, source.train_rows, notes)]
+    else:
+        if spec.feature_columns is None:
+            given[:] = [column for column in given if informative(column, source.train_rows, notes)]
+        given[:] = laid_out(given, spec, flags_gaps(spec, model), notes)
     return encode(given, spec.decimal, source.labels.separator, spec.source, notes)
 
 

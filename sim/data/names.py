@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from contextlib import suppress
-from datetime import date
+from datetime import date, time, timedelta
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -63,7 +63,8 @@ def as_cells(values: Any) -> tuple[pa.ChunkedArray, Flags | None]:
         if len(kinds) > 1:  # a NaN is a gap, and no number
             filled = (v for v in values if not (isinstance(v, float) and math.isnan(v)))
             kinds = {_kind(type_) for type_ in set(map(type, filled))} - {None}
-    if len(kinds) < 2:
+    # It would also move dates and times to the first one's zone, so they become text.
+    if len(kinds) < 2 and not kinds & {date, time, timedelta}:
         with suppress(pa.ArrowException, OverflowError, TypeError):
             column = pa.array(values, from_pandas=True)
             chunked = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
@@ -77,13 +78,15 @@ def as_cells(values: Any) -> tuple[pa.ChunkedArray, Flags | None]:
 
 def _kind(type_: type) -> object:
     """Types of one kind share an Arrow column without any value being changed."""
-    kinds = bool | np.bool_, Real, str, list | tuple | np.ndarray, date
+    kinds = bool | np.bool_, Real, str, list | tuple | np.ndarray, date, time, timedelta
     return None if type_ is type(None) else next((k for k in kinds if issubclass(type_, k)), type_)
 
 
 def _spelt(value: object) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
+    if isinstance(value, timedelta):  # Python leaves out "0 days", which makes it a time of day
+        return f"{value.days} days {timedelta(0, value.seconds, value.microseconds)}"
     return value if isinstance(value, str | None) else _name(value)
 
 

@@ -35,7 +35,7 @@ def new_rows(given: Any, steps: Preprocessing) -> NDArray[Any]:
     if not len(rows):
         raise InputError("there are no rows to predict for.")
     if steps.statistics is None:
-        return rows
+        return np.nan_to_num(rows) if steps.columns else rows
     scaling = steps.statistics.features
     if not steps.columns and rows.shape[1:] != (len(scaling.places),):
         raise InputError(f"{_ORIGIN} have shape {rows.shape}. Give {len(scaling.places)} columns.")
@@ -82,14 +82,14 @@ def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
             table.columns[place],
             table.where,
             is_category=feature.kind == "category",
-            may_lack=steps.missing == "impute",
+            may_lack=steps.missing != "refuse",
             known=feature if keeps_marks else feature.model_copy(update={"decimal": None}),
             converted=table.converted.get(table.names[place]),
         )
         _require_no_lost_category(column, feature.categories)
         columns.append(column)
     rows = table.rows
-    if table.separator and steps.missing != "impute":  # empty rows at the end are no rows
+    if table.separator and steps.missing == "refuse":  # empty rows at the end are no rows
         filled = np.any([~Column("", cells, table.where).gaps() for cells in table.columns], 0)
         rows = len(np.trim_zeros(filled, "b"))
     if not rows:

@@ -47,9 +47,20 @@ def scaled(
     ):
         raise InputError("the data has other columns than the stored run had. Restore it.")
     if statistics is None:
-        return data, None
+        return _with_zeros_for_gaps(data), None
     data = data.with_features(statistics.features.applied).with_notes(*statistics.notes)
     return data.with_labels(statistics.label.applied) if statistics.label else data, statistics
+
+
+def _with_zeros_for_gaps(data: Federation) -> Federation:
+    """Fill the gaps of a table that has no statistics, and so no means to fill them with."""
+    places = numeric_places(data.columns, 0)[0]
+    if not (places and any(np.isnan(rows[:, places]).any() for rows in data.all_features)):
+        return data
+    return data.with_features(np.nan_to_num).with_notes(
+        "Warning: filled the gaps with 0, since the features are not scaled. For each column's "
+        'private mean, set data.missing = "impute".'
+    )
 
 
 class _Columns(NamedTuple):

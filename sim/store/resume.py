@@ -73,15 +73,18 @@ def problem_for(folder: Path, config: Config) -> tuple[Config, Problem]:
 
 
 def with_scale_of(summary: Summary, config: Config) -> Config:
-    """Return the config with scaling off if it leaves that open, and the stored run had it off."""
-    spec = config.data
-    if (
-        spec is None
-        or "scale" in spec.model_fields_set
-        or summary.settings.get("data.scale") != "'none'"
-    ):
+    """Return the config with an earlier release's defaults, if the stored run had them.
+
+    Those releases scaled nothing, and refused gaps. A key that the config states stays as it is.
+    """
+    if (spec := config.data) is None:
         return config
-    return config.model_copy(update={"data": spec.model_copy(update={"scale": "none"})})
+    earlier = {
+        key: value
+        for key, value in {"scale": "none", "missing": "refuse"}.items()
+        if key not in spec.model_fields_set and summary.settings.get(f"data.{key}") == repr(value)
+    }
+    return config.model_copy(update={"data": spec.model_copy(update=earlier)})
 
 
 def _statistics(folder: Path, summary: Summary, config: Config) -> Statistics | None:
@@ -89,7 +92,7 @@ def _statistics(folder: Path, summary: Summary, config: Config) -> Statistics | 
     if sigma is None or config.data is None:
         return None
     if survey := summary.survey:
-        numeric = not survey.columns or any(c.kind != "category" for c in survey.columns)
+        numeric = not survey.columns or any(c.measures for c in survey.columns)
         if not (survey.scales or (config.data.missing == "impute" and numeric)):
             return None
     stored = read_json(path, Statistics, STATISTICS_FORMAT) if path.is_file() else None

@@ -4,13 +4,14 @@ Each user's ballot depends on its own cells alone, whatever type the other users
 """
 
 import math
-from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbound.sim.config.data import Data
+from fedbound.sim.data import limits
 from fedbound.sim.data.curator import Array
 from fedbound.sim.data.images import in_colour
 from fedbound.sim.data.names import categories, coded, is_text, ordered, plain_whole, tidy
@@ -18,62 +19,43 @@ from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import Coded, Flags, Integers, first, listed, quoted
 from fedbound.sim.data.survey.poll import COMMON, Poll, require_several, shared_values, support
 from fedbound.sim.data.tables import numerals
-from fedbound.sim.data.tables.column import Column, is_numeric
+from fedbound.sim.data.tables.cells import (
+    NONE,
+    NOTABLE_GAPS,
+    Cell,
+    cell_types,
+    day_first_by_column,
+    either,
+    kinds_of,
+)
+from fedbound.sim.data.tables.column import Column, floats, is_numeric
 from fedbound.sim.data.tables.counters import is_counter, is_named_as_id
-from fedbound.sim.data.tables.features import COUNTER, floats
-from fedbound.sim.data.tables.marks import cell_marks
+from fedbound.sim.data.tables.features import COUNTER
+from fedbound.sim.data.tables.hashing import buckets_for
+from fedbound.sim.data.tables.quantities import read_quantities, usable_units
 from fedbound.sim.data.tables.roles import folded
+from fedbound.sim.data.tables.times import holds_times
 from fedbound.sim.errors import InputError
 
 # A counter is a column in which over this share of the users' first values follow another user's.
 _IN_SEQUENCE = 0.6
 _SEQUENCE_SENSITIVITY = 3 - _IN_SEQUENCE  # a new user can follow one user, and precede two
-
-
-class Cell(IntEnum):
-    """What one cell holds."""
-
-    GAP = 0
-    NUMBER = 1  # under either decimal mark; or a list of numbers
-    POINT = 2  # a number only with a decimal point
-    COMMA = 3
-    TRUTH = 4
-    WORD = 5
-
-
-def cell_types(column: Column) -> Integers:
-    """Return what each cell of a trimmed column holds, by that cell alone."""
-    cells, types = column.cells, np.full(len(column.cells), Cell.WORD, np.int64)
-    if is_text(cells):
-        fits = cell_marks(column)
-        types[fits["."]], types[fits[","]] = Cell.POINT, Cell.COMMA
-        types[fits["."] & fits[","]] = Cell.NUMBER
-        if fits["."].all():
-            return types
-        types[numerals.truth_values(cells)] = Cell.TRUTH
-        if column.converted is not None and (odd := column.converted & (types == Cell.WORD)).any():
-            raise InputError(
-                f"{column.where(first(odd))}: holds something that is neither a number nor text, "
-                "among text. Give the column one type, or add it to data.ignore_columns."
-            )
-    elif is_numeric(cells.type):
-        values = floats(cells)
-        types[:] = np.where(values == np.round(values), Cell.NUMBER, Cell.POINT)
-    elif column.holds_lists or pa.types.is_boolean(cells.type):
-        types[:] = Cell.NUMBER if column.holds_lists else Cell.TRUTH
-    types[column.gaps()] = Cell.GAP
-    return types
+_ORDER = "the order of day and month"
+_MOST_ROWS = 1_000  # of one user, that count towards the table's size
+_KINDS = ["number", "category", "quantity", "date", "datetime", "time", "duration"]
+_MARKS: dict[int, str] = {Cell.POINT: ".", Cell.COMMA: ","}
 
 
 def holds_plain_numbers(column: Column, owners: Integers, mark: str | None) -> bool:
-    """Whether a column has no words, and no numbers with another decimal mark than `mark`.
+    """Whether a column has only plain numbers, and none with another decimal mark than `mark`.
 
     A column in which just one user has such cells is refused. `mark` is None if it is declared.
     """
-    if not is_text(column.cells):
+    if not (is_text(column.cells) or holds_times(column.cells)):
         return not pa.types.is_dictionary(column.cells.type)
     other = {".": Cell.COMMA, ",": Cell.POINT, None: Cell.WORD}[mark]
-    odd = np.isin(cell_types(column), [Cell.WORD, other])
+    types = cell_types(column)[0]
+    odd = (types >= Cell.WORD) | (types == other)
     shown = quoted(column.cells[first(odd)].as_py())
     require_several(odd, owners, column.where, f"{shown} is not a number like the column's others")
     return not odd.any()
@@ -95,62 +77,73 @@ class ColumnSurvey:
     def __init__(self, poll: Poll, columns: list[Column], spec: Data, notes: list[str]):
         self._poll, self._spec, self._notes = poll, spec, notes
         self._all, self._columns = columns, {column.name: column for column in columns}
-        self._words = {column.name for column in columns if column.is_category}
-        self._marks: dict[str, str | None] = {}
+        # The fields of each column's `Feature`, as far as they are settled.
+        self._found: dict[str, dict[str, Any]] = {
+            c.name: dict(
+                c.known or Feature(name=c.name, kind="category" if c.is_category else "number")
+            )
+            for c in columns
+        }
         self._fractional: set[str] = set()
-        self._bounded = {folded(name) for name in spec.bounds or ()}  # and so meant as features
+        self._bounded = {folded(name.partition("[")[0]) for name in spec.bounds or ()}
+        self._bounded |= {folded(name) for name in spec.bounds or ()}  # and so meant as features
 
-    def vote_on_types(self, label: Column | None, separator: str) -> str | None:
-        """Find the columns of words, the empty ones and the marks. Returns the label's mark.
+    def vote_on_types(self, label: Column | None, separator: str, flags_gaps: bool) -> str | None:
+        """Find each column's kind, its mark and its order of dates. Returns the label's mark.
 
-        Without a clear vote a column is taken to hold numbers, and is refused if it does not.
+        Without a clear vote a column is taken to hold numbers, and is refused if it does not. With
+        `flags_gaps`, a column that clearly has gaps gets a feature that says where they are.
         """
         poll, spec = self._poll, self._spec
         asked = [c for c in self._all if not c.is_category] + ([label] if label else [])
-        rows = len(poll.owners)
-        tallies = np.array([support(poll.owners, cell_types(c)[:rows], len(Cell)) for c in asked])
-        unusual = numerals.OTHER[numerals.usual_mark(separator)]
+        tallies = np.array([_type_tally(column, poll.owners) for column in asked])
+        unusual, fills = numerals.OTHER[numerals.usual_mark(separator)], spec.missing != "refuse"
+        optional = [
+            not (spec.feature_columns or c.known or folded(c.name) in self._bounded) for c in asked
+        ]
 
-        optional = [not (spec.feature_columns or folded(c.name) in self._bounded) for c in asked]
-
-        def rule(tally: Array, margin: float) -> Flags:
-            clear, numbers = tally > margin, tally[:, Cell.NUMBER : Cell.TRUTH].max(1)
-            words = clear[:, Cell.WORD] & (tally[:, Cell.WORD] > numbers)
+        def rule(tally: Array, margin: float) -> Integers:
             # Where gaps are filled a sparse column is of use, and an empty one does no harm.
-            mostly = tally[:, Cell.GAP] > margin + poll.stated_users / 2 * (
-                spec.missing == "impute"
-            )
-            empty = mostly & ~clear[:, Cell.NUMBER :].any(1) & optional
-            commas = tally[:, Cell.COMMA] > tally[:, Cell.POINT]
-            return np.stack(
-                [words, empty, clear[:, Cell.POINT] & ~commas, clear[:, Cell.COMMA] & commas], 1
-            )
+            mostly = tally[:, Cell.GAP] > margin + poll.stated_users / 2 * fills
+            answers = [
+                [*map(_KINDS.index, kinds_of(tally, margin))],
+                mostly & ~(tally[:, Cell.NUMBER :] > margin).any(1) & optional,
+                either(tally, margin, Cell.POINT, Cell.COMMA),
+                either(tally, margin, Cell.DAY_FIRST, Cell.MONTH_FIRST),
+                tally[:, Cell.GAP] > max(margin, NOTABLE_GAPS * poll.stated_users),
+            ]
+            return np.stack(answers, 1)
 
-        def subjects(exact: Flags) -> list[list[str]]:
+        def subjects(exact: Integers) -> list[list[str]]:
             """The label's type is no question, and an empty column may stay if gaps are filled."""
-            marks = [
-                "the decimal mark" * (m == unusual and not spec.decimal) for m in numerals.MARKS
-            ]
-            types = [f"the type of {quoted(c.name)}" * (c is not label) for c in asked]
-            harmless = exact[:, 1] & (spec.missing == "impute")
-            return [
-                [subject, subject * (not stays), *marks]
-                for subject, stays in zip(types, harmless, strict=True)
-            ]
+            named = []
+            for column, (_, empty, mark, _, _) in zip(asked, exact, strict=True):
+                kind = f"the type of {quoted(column.name)}" * (column is not label)
+                kind *= column.known is None
+                marks = "the decimal mark" * (_MARKS.get(mark) == unusual and not spec.decimal)
+                order = _ORDER * (spec.day_first is None and column is not label)
+                named.append([kind, kind * (not (empty and fills)), marks, order, ""])
+            return named
 
         answers = poll.vote("types", tallies, math.sqrt(len(asked)), rule, subjects)
-        marks = ["." if point else "," if comma else None for _, _, point, comma in answers]
+        kinds, empties, marks, orders, gaps = map(list, zip(*answers, strict=True))
+        marks, orders = [*map(_MARKS.get, marks)], day_first_by_column(orders, spec.day_first)
         common = min(found) if len(found := set(filter(None, marks))) == 1 else None
         if "the decimal mark" in poll.unclear:
             poll.suggested["decimal"] = unusual
-        for column, (words, empty, *_), mark in zip(asked, answers, marks, strict=True):
-            if column is label:
-                continue
-            name = column.name
-            self._marks[name] = mark or common
-            self._fractional |= {name} if mark else set()
-            self._words |= {name} if words else set()
-            if empty:
+        if _ORDER in poll.unclear:
+            poll.suggested["day_first"] = any(orders)
+        for k, column in enumerate(asked[: len(asked) - bool(label)]):
+            name, kind = column.name, column.known.kind if column.known else _KINDS[kinds[k]]
+            self._found[name]["kind"] = kind
+            if kind in ("number", "quantity"):
+                self._found[name]["decimal"] = marks[k] or common
+            if kind in ("date", "datetime"):
+                self._found[name]["day_first"] = orders[k]
+            if kind != "category":
+                self._found[name]["flags_gaps"] = bool(flags_gaps and gaps[k])
+            self._fractional |= {name} if marks[k] else set()
+            if empties[k]:
                 self._leave_out(name, f"Left out column {quoted(name)}, which is nearly empty.")
         return marks[-1] or common if label else None
 
@@ -163,8 +156,8 @@ class ColumnSurvey:
         poll = self._poll
         asked = [
             column
-            for name, column in self._columns.items()
-            if name not in self._words | self._fractional and folded(name) not in self._bounded
+            for column in self._open("number")
+            if column.name not in self._fractional and folded(column.name) not in self._bounded
         ]
         if not asked:
             return
@@ -192,56 +185,129 @@ class ColumnSurvey:
                     "through the noise, so it is a feature. Add it to data.ignore_columns."
                 )
 
+    def select_values(self) -> None:
+        """Select the categories, the units and the common bands that are not declared."""
+        poll, rows = self._poll, len(self._poll.owners)
+        worded, measured = self._open("category"), self._open("quantity")
+        values = [_words_of(column, rows) for column in worded]
+        values += [each for column in measured for each in _units_and_bands(column, rows)]
+        if not values:
+            return
+        selected, exact, safe = poll.select(
+            "categories", values, poll.owners, limits.NAMED_CATEGORIES
+        )
+        each = zip(values, selected, exact, strict=True)
+        for column in worded:
+            self._found[column.name]["categories"] = self._values(
+                "categories", column.name, *next(each), safe
+            )
+        for column in measured:
+            units = usable_units(self._values("units", column.name, *next(each), safe))
+            self._found[column.name] |= {"units": units, "categories": next(each)[1]}
+            if not units:
+                self._found[column.name] |= {"kind": "category", "flags_gaps": False}
+
+    def count_rare_values(self) -> None:
+        """Give hashed features to the columns in which many users share unselected values."""
+        poll = self._poll
+        if not (asked := self._open("category")):
+            return
+        tallies = [_rare_tally(c, self._found[c.name]["categories"], poll.owners) for c in asked]
+        size = np.minimum(np.bincount(poll.owners), _MOST_ROWS).sum() / _MOST_ROWS
+        noisy, margin = poll.count("rare", np.append(tallies, size), math.sqrt(len(asked) + 1))
+        values, repeats = noisy[:-1].reshape(-1, 2).T
+        rows = max(noisy[-1] * _MOST_ROWS, poll.stated_users)
+        widths = buckets_for(values, repeats * (repeats > margin), poll.stated_users, rows)
+        for column, buckets in zip(asked, widths, strict=True):
+            self._found[column.name]["buckets"] = buckets
+
     def features(self) -> list[Feature]:
-        """Select the categories that are not declared, and return how to read each column."""
-        poll, found = self._poll, dict[str, list[str]]()
-        asked = [c for name, c in self._columns.items() if name in self._words and not c.declared]
-        if asked:
-            values = [_words_of(column, len(poll.owners)) for column in asked]
-            selected, supports, safe = poll.select("categories", values, poll.owners)
-            for column, words, names, exact in zip(asked, values, selected, supports, strict=True):
-                found[column.name] = self._categories(column.name, words, names, exact, safe)
+        """Return how to read each column, leaving out those that would give no feature."""
+        poll, features = self._poll, [*map(self._feature, self._columns.values())]
+        for feature in features:
+            if not feature.names:
+                name = feature.name
+                self._leave_out(name, f"Left out column {quoted(name)}, whose values are too rare.")
+        features = [feature for feature in features if feature.names]
         if poll.unclear:
             poll.suggested["feature_columns"] = list(self._columns)
-        return [self._feature(column, found.get(name)) for name, column in self._columns.items()]
+            if times := {f.name: f.kind for f in features if f.kind in _KINDS[3:]}:
+                poll.suggested["times"] = times
+        return features
 
-    def _categories(
-        self, name: str, values: Coded, selected: list[str], exact: Array, safe: float
+    def _open(self, kind: str) -> list[Column]:
+        """Return the columns of this kind about which the config does not say enough."""
+        columns = (c for c in self._columns.values() if not (c.declared or c.known))
+        return [column for column in columns if self._found[column.name]["kind"] == kind]
+
+    def _values(
+        self, key: str, name: str, values: Coded, selected: list[str], exact: Array, safe: float
     ) -> list[str]:
-        """The selected values of a column, which is left out if it has none.
+        """Return the selected values of a column, which the config's `key` could have declared.
 
         The exact supports only decide whether the run is refused, and what its owner is told.
         """
         poll, shared = self._poll, shared_values(self._poll.owners, values)
         if ((exact >= COMMON * poll.users) & (exact < safe)).any():
-            poll.unclear.append(f"the categories of {quoted(name)}")
+            poll.unclear.append(f"the {key} of {quoted(name)}")
             selected = shared
-        if not selected:
-            self._leave_out(name, f"Left out column {quoted(name)}, whose values are too rare.")
-        elif shared:
-            declared = poll.suggested.setdefault("categories", dict(self._spec.categories or {}))
-            declared[name] = shared
+        if selected and (declarable := usable_units(shared) if key == "units" else shared):
+            poll.suggested.setdefault(key, dict(getattr(self._spec, key) or {}))[name] = declarable
         lost = sorted(set(shared) - set(selected))
         if exact[np.isin(values.names, lost)].sum() > COMMON * poll.users:
             self._notes.append(
                 f"Warning: too few users have {listed(lost, 4)} in column {quoted(name)} for a "
-                "feature. If they are public, list them in data.categories."
+                f"feature of their own. If they are public, list them in data.{key}."
             )
         return selected
 
-    def _feature(self, column: Column, selected: list[str] | None) -> Feature:
-        name = column.name
-        if name in self._words:
-            names = [*map(tidy, column.declared)] if column.declared else selected or []
-            return Feature(name=name, kind="category", categories=names)
-        if column.holds_lists and (filled := ~column.gaps()).any():
+    def _feature(self, column: Column) -> Feature:
+        found = self._found[column.name]
+        if column.declared:
+            found["categories"] = [*map(tidy, column.declared)]
+        elif found["kind"] == "number" and column.holds_lists and (filled := ~column.gaps()).any():
             require_several(filled, self._poll.owners, column.where, "holds a list")
-            return Feature(name=name, kind="vector", width=max(1, len(column.cells[first(filled)])))
-        return Feature.model_validate({"name": name, "decimal": self._marks.get(name)})
+            width = max(1, len(column.cells[first(filled)]))
+            found |= {"kind": "vector", "width": width, "decimal": None}
+        return Feature.model_validate(found)
 
     def _leave_out(self, name: str, note: str) -> None:
         del self._columns[name]
         self._notes.append(note)
+
+
+def _type_tally(column: Column, owners: Integers) -> Array:
+    """Return the support of each type of cell, which one user moves by a norm of at most 1."""
+    types = cell_types(column)[:, : len(owners)]
+    types = types[(types != NONE).any(1)]
+    return support(np.tile(owners, len(types)), types.ravel(), len(Cell))
+
+
+def _units_and_bands(column: Column, rows: int) -> list[Coded]:
+    """Return each training row's unit, and its whole text unless that is a plain number."""
+    column = column.at(np.arange(rows)).as_text()
+    names, codes = _spellings(column)
+    plain = np.logical_or(*numerals.fitting(column.cells).values())
+    return [read_quantities(column.cells).units, Coded(names, np.where(plain, -1, codes))]
+
+
+def _spellings(column: Column) -> Coded:
+    """Return the values of a column, with −1 for a gap."""
+    codes, filled = np.full(len(column.cells), -1), np.flatnonzero(~column.gaps())
+    names, codes[filled] = coded((present := column.at(filled)).cells, present.where)
+    return Coded(names, codes)
+
+
+def _rare_tally(column: Column, selected: list[str], owners: Integers) -> list[int]:
+    """Count the unselected values in the users' first rows, and the further users who have them.
+
+    One user adds at most 1, and to just one of the two counts.
+    """
+    firsts = _spellings(column.at(np.unique(owners, return_index=True)[1]))
+    names = np.array([*map(plain_whole, firsts.names), ""], object)[firsts.codes]
+    common = {*selected, ""}
+    rare = [name for name in names if name not in common]
+    return [len(set(rare)), len(rare) - len(set(rare))]
 
 
 def _words_of(column: Column, rows: int) -> Coded:
@@ -253,9 +319,9 @@ def _words_of(column: Column, rows: int) -> Coded:
     if present.holds_categories:
         names, codes[filled] = coded(present.cells, present.where, present.gap_cure)
     elif is_text(present.cells):
-        # A stray number among words is one more rare value.
-        words = np.flatnonzero(cell_types(present) >= Cell.TRUTH)
-        checked = present.at(words) if len(words) > (1 - COMMON) * len(filled) else present
+        # A number among words is one more value.
+        words = np.flatnonzero(cell_types(present)[0] >= Cell.TRUTH)
+        checked = present.at(words) if len(words) else present
         cure, gap_cure = present.cure, present.gap_cure
         numerals.require_words(checked.cells, numerals.MARKS, checked.where, cure, gap_cure)
         names, codes[filled] = categories(present.cells, present.where, cure, [], gap_cure)

@@ -126,9 +126,9 @@ class Poll:
         return np.where(hidden, exact, rule(noisy, margin)).tolist()
 
     def select(
-        self, step: str, columns: list[Coded], owners: Integers
+        self, step: str, columns: list[Coded], owners: Integers, most: int | None = None
     ) -> tuple[list[list[str]], list[Array], float]:
-        """Select each column's common values.
+        """Select each column's common values, or the `most` that seem commonest.
 
         Returns them, each value's exact support, and the support that is sure to be selected.
         """
@@ -142,4 +142,11 @@ class Poll:
             {name: size for name, size in zip(column.names, each.tolist(), strict=True) if size}
             for column, each in zip(columns, exact, strict=True)
         ]
-        return [*map(in_order, self._curator.select(supports, share, self._delta))], exact, safe
+        selected = self._curator.select(supports, share, self._delta)
+        return [in_order(names[:most]) for names in selected], exact, safe
+
+    def count(self, step: str, tallies: Array, sensitivity: float) -> tuple[Array, float]:
+        """Return the tallies with noise, and the margin within which noise alone keeps them."""
+        assert self._curator is not None
+        margin = self.margin(step, tallies.size, sensitivity)
+        return self._curator.release(tallies, sensitivity, self.share(step))[0], margin

@@ -22,6 +22,7 @@ from fedbound.sim.data.survey.labels import select_classes, vote_on_task
 from fedbound.sim.data.survey.poll import Poll
 from fedbound.sim.data.survey.ranges import decide_on_scaling
 from fedbound.sim.data.tables.column import Column
+from fedbound.sim.data.tables.layout import flags_gaps
 from fedbound.sim.data.tables.numerals import usual_mark
 from fedbound.sim.errors import Undeclared
 
@@ -31,6 +32,7 @@ _WEIGHTS = {
     "types": 2,
     "counters": 1,
     "categories": 5,
+    "rare": 1,
     "task": 1,
     "classes": 3,
     "statistics": 14,
@@ -39,6 +41,7 @@ _WEIGHTS = {
 _AMPLE = {"statistics": 700, "classes": 400, "categories": 400, "": 40}
 _STRAINED = 7  # with this many times fewer, the survey takes more than its usual share
 _HOPELESS = 12  # users for each unit of σ, below which no vote or selection could be clear
+_FOR_RARE = 500  # users for each unit of σ, below which nothing could be learnt about rare values
 _FIXED_MARGIN = 4  # scales of the count's noise, by which N is understated for fixed-size cohorts
 
 
@@ -69,13 +72,15 @@ def take_survey(
     sigma = _noise(config, steps, users, clients, source)
     if sigma and not _asks_for_statistics(spec) and users < budget.SCARCE * sigma:
         steps.pop("statistics", None)  # even one column could not be scaled
+    if not sigma or users < _FOR_RARE * sigma:
+        steps.pop("rare", None)
     curator = Curator(sigma, rng) if sigma else None
     selections = len(steps.keys() & {"categories", "classes"}) * bool(sigma)
     delta = budget.SELECTION_SHARE * protocol.for_clients(clients).delta * bool(selections)
     poll = Poll(owners, users, curator, steps, delta / max(selections, 1))
 
     features, label_decimal = _ask_of_columns(
-        poll, steps, columns, label, spec, given.separator, notes
+        poll, steps, columns, label, spec, model, given.separator, notes
     )
     task, classes = stated_task(given, spec, model), [*map(tidy, spec.classes or ())]
     regression = vote_on_task(poll, labels) if task is None else task == "regression"
@@ -129,7 +134,7 @@ def _steps(
     spec, model, flat = config.data, config.model or Model(), _is_flat_table(columns)
     task, untyped = (
         stated_task(labels.cells, spec, model),
-        [c for c in columns if not c.is_category],
+        [c for c in columns if not (c.is_category or c.known)],
     )
     types = flat and bool(untyped or label)
     if types and spec.feature_columns:  # these are numbers, unless several users say otherwise
@@ -137,11 +142,13 @@ def _steps(
         plain = [holds_plain_numbers(column, owners, mark) for column in untyped]
         types = not all(plain) or (label is not None and not spec.decimal)
     may_scale = budget.may_scale(spec, model, bool(source.tasks_to_scale))
+    selects = any((types or c.is_category) and not (c.declared or c.known) for c in columns)
     wanted = {
         "colour": bool(columns) and not flat and not spec.image_channels,
         "types": types,
         "counters": types and not spec.feature_columns,
-        "categories": flat and any((types or c.is_category) and not c.declared for c in columns),
+        "categories": flat and selects,
+        "rare": flat and selects,
         "task": task is None,
         "classes": task != "regression" and not spec.classes,
         "statistics": may_scale or spec.missing == "impute",
@@ -182,6 +189,7 @@ def _ask_of_columns(
     columns: list[Column],
     label: Column | None,
     spec: Data,
+    model: Model,
     separator: str,
     notes: list[str],
 ) -> tuple[list[Feature], str | None]:
@@ -189,9 +197,14 @@ def _ask_of_columns(
     if not _is_flat_table(columns):
         return [column.known or image_feature(poll, column) for column in columns], None
     survey = ColumnSurvey(poll, columns, spec, notes)
-    mark = survey.vote_on_types(label, separator) if "types" in steps else None
+    mark = None
+    if "types" in steps:
+        mark = survey.vote_on_types(label, separator, flags_gaps(spec, model))
     if "counters" in steps:
         survey.vote_on_counters()
+    survey.select_values()
+    if "rare" in steps:
+        survey.count_rare_values()
     return survey.features(), mark
 
 

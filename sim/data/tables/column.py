@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fedbound.sim.data.names import MISSING, is_text
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import IMPUTE, Flags, Integers, Where, quoted
+from fedbound.sim.errors import InputError
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -21,9 +24,15 @@ class Column(NamedTuple):
     may_lack: bool = False  # whether a gap becomes NaN, or no category
     known: Feature | None = None  # how to read it, if a survey or a trained model has settled that
     converted: Flags | None = None  # if its types were mixed, the cells that were not text
+    flags_gaps: bool = False  # whether a simulation gives it a feature that says where its gaps are
+    numbers: Integers | None = None  # its rows' places in the source, if some were left out
 
     def where(self, row: int) -> str:
         return f"{self.row_place(row)}, column {quoted(self.name)}"
+
+    def shown(self, row: int) -> str:
+        """Return a cell's place and its value, to begin a message."""
+        return f"{self.where(row)}: {quoted(self.cells[row].as_py())}"
 
     @property
     def cure(self) -> str:
@@ -56,6 +65,24 @@ class Column(NamedTuple):
         words = pa.array(["", *(() if self.holds_categories else MISSING)], cells.type)
         return pc.is_in(pc.utf8_lower(_trimmed(cells)), words).to_numpy()
 
+    def present(self) -> "Column":
+        """Return the column without its gaps, if it may have any."""
+        gaps = self.gaps() if self.may_lack else np.zeros(1, bool)
+        return self.at(np.flatnonzero(~gaps)) if gaps.any() else self
+
+    def as_text(self) -> "Column":
+        """Return the column with every value written out, as in a text file."""
+        if is_text(self.cells):
+            return self
+        try:
+            cells = self.cells.cast(pa.string())
+        except pa.ArrowException:
+            raise InputError(
+                f"{self.where(0)}: holds {self.cells.type}, which is neither numbers nor text. "
+                "Convert it, or add it to data.ignore_columns."
+            ) from None
+        return self._replace(cells=cells, converted=np.ones(len(cells), bool)).trimmed()
+
     def at(self, rows: Integers) -> "Column":
         """Return just these rows. Messages still give their places in the source."""
         place = self.row_place
@@ -68,6 +95,12 @@ class Column(NamedTuple):
 
 def is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def floats(cells: pa.ChunkedArray) -> NDArray[np.float64]:
+    if pa.types.is_decimal(cells.type):  # Arrow's direct cast is not correctly rounded
+        cells = cells.cast(pa.string())
+    return np.asarray(cells.cast(pa.float64(), safe=False))
 
 
 def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -31,13 +31,14 @@ def is_counter(column: Column, rows: int) -> bool:
     if is_named_as_id(column.name) and len(pc.unique(cells)) == rows:
         return not any(re.search(r"[.,]\d*[1-9]", str(cell)) for cell in cells[:100].to_pylist())
     if is_text(cells):
-        if not re.fullmatch(r"0*[01](\.0*)?", cells[0].as_py().strip()):
+        if not re.fullmatch(r"\d+(\.0*)?", cells[0].as_py().strip()):
             return False
         cells = pc.utf8_trim_whitespace(cells)
     try:
-        start = cells[0].cast(pa.float64()).as_py()
+        steps = np.arange(rows) if column.numbers is None else column.numbers
+        start = cells[0].cast(pa.float64()).as_py() - steps[0]
         return start in (0, 1) and all(
-            np.array_equal(part.cast(pa.float64()).to_numpy(), start + np.arange(len(part)))
+            np.array_equal(part.cast(pa.float64()).to_numpy(), start + steps[: len(part)])
             for part in (cells[:3], cells)
         )
     except pa.ArrowInvalid:

@@ -1,6 +1,6 @@
-"""A table's feature columns to numbers: numbers as they are, and categories one-hot."""
+"""A table's feature columns to numbers: measures as they are, and categories one-hot or hashed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,12 @@ from fedbound.sim.data.names import as_declared, categories, coded, is_blank, is
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import Coded, Integers, first, listed, quoted
 from fedbound.sim.data.tables import numerals
-from fedbound.sim.data.tables.column import Column, is_numeric
+from fedbound.sim.data.tables.column import Column, floats, is_numeric
 from fedbound.sim.data.tables.counters import is_counter
-from fedbound.sim.data.tables.marks import CellReader, found_marks
+from fedbound.sim.data.tables.hashing import hashed
+from fedbound.sim.data.tables.marks import CellReader, cell_marks, found_marks
+from fedbound.sim.data.tables.quantities import amounts, read_quantities
+from fedbound.sim.data.tables.times import time_features
 from fedbound.sim.errors import InputError
 
 UNDECLARED = "Gave no feature to the undeclared values"
@@ -23,6 +26,22 @@ COUNTER = (
     "Left out column {}, which looks like row numbers or ids; name it in data.feature_columns to "
     "use it."
 )
+
+
+class _Block(NamedTuple):
+    """Some features of the rows that have a value in one column."""
+
+    values: NDArray[Any]  # [rows, width]; or if they are sparse, what each row adds at its `places`
+    width: int
+    places: Integers | None = None
+
+    @classmethod
+    def of(cls, values: NDArray[Any] | Coded) -> "_Block":
+        if isinstance(values, Coded):
+            codes = values.codes[:, None]
+            return cls(codes >= 0, len(values.names), codes.clip(min=0))
+        values = values[:, None] if values.ndim == 1 else values
+        return cls(values, values.shape[1])
 
 
 def informative(column: Column, train_rows: int, notes: list[str]) -> bool:
@@ -80,33 +99,48 @@ def encode(
     if retyped and not separator:
         notes.append(f"Read the text in {listed(retyped)} as numbers.")
     del unknown
-    blocks: list[NDArray[Any] | Coded] = []
+    blocks: list[list[_Block]] = []
     read: list[Feature] = []
     width = 0
-    for k in range(len(columns)):
+    while columns:
         column = columns.pop(0)
         if (feature := column.known) is not None:
-            block = _as_known(column, feature, reader, notes)
+            blocks.append(_as_known(column, feature, reader, notes) if len(column.cells) else [])
         else:
-            block = _converted(column, mark := marks.pop(0), decimal, notes)
+            blocks.append(
+                [_Block.of(values := _converted(column, mark := marks.pop(0), decimal, notes))]
+            )
             shows_mark = mark and numerals.first_marked(column.cells) is not None
-            feature = _feature(column.name, block, mark if shows_mark else common_mark)
-        blocks.append(_with_gaps(block, filled[k], rows) if k in filled else block)
+            feature = _feature(column.name, values, mark if shows_mark else common_mark)
+        if column.flags_gaps and feature.measures:
+            feature = feature.model_copy(update={"flags_gaps": True})
         read.append(feature)
         width += len(feature.names)
         limits.check_shape((rows, width), origin)
     pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow has freed
-    features, start = np.zeros((width, rows)), 0
-    while blocks:
-        block = blocks.pop(0)
-        if isinstance(block, Coded):
-            features[start + block.codes.clip(min=0), np.arange(rows)] = block.codes >= 0
-            start += len(block.names)
-        else:
-            block = block.reshape(rows, -1).T
-            features[start : start + len(block)] = block
-            start += len(block)
+    # Hashed features are many, so their table is held in single precision.
+    features = np.zeros((width, rows), np.float32 if any(f.buckets for f in read) else np.float64)
+    ends = np.cumsum([len(feature.names) for feature in read])
+    for k, (feature, own) in enumerate(zip(read, np.split(features, ends[:-1]), strict=True)):
+        _fill(own, feature, blocks.pop(0), filled.get(k))
     return features.T, read
+
+
+def _fill(own: NDArray[Any], feature: Feature, blocks: list[_Block], rows: Integers | None) -> None:
+    """Write one column's [features, rows]. Outside `rows`, its measures are NaN and the rest 0."""
+    if rows is not None:
+        own[: len(feature.measures)] = np.nan
+        if feature.flags_gaps:
+            own[-1] = 1
+            own[-1, rows] = 0
+    for values, width, places in blocks:
+        if places is None:
+            most = np.finfo(own.dtype).max
+            own[:width, slice(None) if rows is None else rows] = values.T.clip(-most, most)
+        elif width:
+            for place, value in zip(places.T, values.T, strict=True):
+                own[place, np.arange(len(place)) if rows is None else rows] += value
+        own = own[width:]
 
 
 def _images(column: Column, notes: list[str]) -> tuple[NDArray[np.uint8], list[Feature]]:
@@ -123,19 +157,62 @@ def _feature(name: str, block: NDArray[Any] | Coded, mark: Any) -> Feature:
     return Feature(name=name, decimal=mark)
 
 
-def _as_known(
-    column: Column, known: Feature, reader: CellReader, notes: list[str]
-) -> NDArray[Any] | Coded:
+def _as_known(column: Column, known: Feature, reader: CellReader, notes: list[str]) -> list[_Block]:
+    """Read a column that has no gaps, as a survey or a trained model has settled."""
+    if known.kind == "category" and not known.buckets:
+        return [_Block.of(_among(column, known.categories, notes))]
     if known.kind == "category":
-        return _among(column, known.categories, notes)
-    if not len(column.cells):
-        return np.empty((0, known.width) if known.kind == "vector" else 0)
+        return _named_or_hashed(column, known, notes)
     if pa.types.is_dictionary(column.cells.type):
         column = column._replace(cells=column.cells.cast(column.cells.type.value_type)).trimmed()
+    if known.kind in ("number", "vector"):
+        return [_Block.of(_numbers(column, known, reader))]
+    if not column.may_lack and (gaps := column.gaps()).any():
+        _finite(np.where(gaps, np.nan, 0), column)
+    if known.kind == "quantity":
+        return _quantities(column.as_text(), known, reader, notes)
+    notes.append(f"Read column {quoted(column.name)} as {known.kind}s: {listed(known.names, 2)}.")
+    return [_Block.of(time_features(column, known, reader.trained))]
+
+
+def _named_or_hashed(column: Column, known: Feature, notes: list[str]) -> list[_Block]:
+    names, codes = _coded(column)
+    named = as_declared(Coded(names, codes), known.categories, None)[0]
+    places, weights = hashed(names, known.buckets)
+    notes.append(
+        f"Gave {len(named.names):,} common values of column {quoted(column.name)} a feature each, "
+        f"and hashed the others to {known.buckets:,} features."
+    )
+    rare = _Block(weights[codes] * (named.codes < 0)[:, None], known.buckets, places[codes])
+    return [_Block.of(named), rare]
+
+
+def _quantities(
+    column: Column, known: Feature, reader: CellReader, notes: list[str]
+) -> list[_Block]:
+    values = amounts(column, read_quantities(column.cells), known.units, reader, known.decimal)
+    has, name = ~np.isnan(_finite(values, column._replace(may_lack=True))), quoted(column.name)
+    bands = Coded([], np.full(len(values), -1))
+    if known.categories:
+        bands = as_declared(_coded(column), known.categories, None)[0]
+    units = f" in {listed(known.units)}" * any(known.units)
+    notes.append(f"Read column {name} as numbers{units}, and a band as its middle or its one end.")
+    if (lost := ~has.any(1) & (bands.codes < 0)).any():
+        others = listed(pc.unique(column.cells.filter(lost)).to_pylist())
+        notes.append(f"{UNDECLARED} {others} of column {name}, which count as gaps.")
+    return [*map(_Block.of, [values, *[has] * (len(known.units) > 1), bands])]
+
+
+def _numbers(column: Column, known: Feature, reader: CellReader) -> NDArray[np.float64]:
+    """Read numbers, or lists of them. A stray band without a unit, such as 90+, is a number too."""
     if is_text(column.cells) and known.kind == "number":
+        if numerals.plain_values(column.cells) is None:
+            plain = np.logical_or(*cell_marks(column).values())
+            if not plain.all() and (found := read_quantities(column.cells)).have("").all():
+                return _finite(amounts(column, found, [""], reader, known.decimal)[:, 0], column)
         return _finite(reader.numbers(column, known.decimal), column)
     values = _typed_numbers(column)
-    if (found := _feature(column.name, values, None)).names != known.names:
+    if (found := _feature(column.name, values, None)).measures != known.measures:
         raise InputError(
             f"{column.where(0)}: holds {_held(found)}, but in training it held {_held(known)}. "
             "Give it as it was."
@@ -151,20 +228,13 @@ def _held(column: Feature) -> str:
 def _among(column: Column, names: list[str], notes: list[str]) -> Coded:
     """The column's codes among these categories, with −1 for any other value."""
     name = quoted(column.name)
-    limits.at_most(limits.CATEGORIES, len(names), "categories", f"column {name}")
+    limits.at_most(limits.DECLARED_CATEGORIES, len(names), "categories", f"column {name}")
     values, others = as_declared(_coded(column), names, "categories" if column.declared else None)
     why = ", as declared" * bool(column.declared)
     notes.append(f"Made column {name} one-hot{why}: {listed(values.names)}.")
     if others:
         notes.append(f"{UNDECLARED} {listed(others)} of column {name}.")
     return values
-
-
-def _with_gaps(block: NDArray[Any] | Coded, filled: Integers, rows: int) -> NDArray[Any] | Coded:
-    values, gap = (block.codes, -1) if isinstance(block, Coded) else (block, np.nan)
-    whole = np.full((rows, *values.shape[1:]), gap)
-    whole[filled] = values
-    return block._replace(codes=whole) if isinstance(block, Coded) else whole
 
 
 def _converted(
@@ -210,13 +280,6 @@ def _coded(column: Column) -> Coded:
 
 
 def _one_hot(column: Column, values: Coded, notes: list[str]) -> Coded:
-    count, rows = len(values.names), len(values.codes)
-    if count > limits.CATEGORIES or (count == rows > 20 and not column.is_category):
-        raise InputError(
-            f"{column.where(0)}: this column has {count:,} different values in {rows:,} rows, too "
-            f"many for categories (the limit is {limits.CATEGORIES:,}, and some must repeat). "
-            "Add it to data.ignore_columns."
-        )
     notes.append(f"Made column {quoted(column.name)} one-hot: {listed(values.names)}.")
     return values
 
@@ -229,12 +292,6 @@ def _vectors(column: Column) -> NDArray[np.float64]:
             "Give every row of the column the same number of them, at least one."
         )
     return _finite(floats(pc.list_flatten(column.cells)).reshape(len(lengths), -1), column)
-
-
-def floats(cells: pa.ChunkedArray) -> NDArray[np.float64]:
-    if pa.types.is_decimal(cells.type):  # Arrow's direct cast is not correctly rounded
-        cells = cells.cast(pa.string())
-    return np.asarray(cells.cast(pa.float64(), safe=False))
 
 
 def _finite(values: NDArray[np.float64], column: Column) -> NDArray[np.float64]:

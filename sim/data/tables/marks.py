@@ -72,7 +72,7 @@ def _require_evidence(columns: list[Column], options: list[set[str]], usual: str
         if 0 < rows.sum() < min(_STRAY * len(rows), _MANY):
             raise InputError(
                 f"{_ambiguous(column, first(doubtful))}, and only a few cells tell which, such as "
-                f"{_shown(witness, first(rows))}. {_DECLARE}"
+                f"{witness.shown(first(rows))}. {_DECLARE}"
             )
         return
 
@@ -87,27 +87,31 @@ class CellReader:
     """
 
     def __init__(self, decimal: str | None, separator: str, trained: bool = False):
-        self._trained, cure = trained, _IN_PANDAS if trained else _DECLARE
+        self.trained, cure = trained, _IN_PANDAS if trained else _DECLARE
         self._decimal, self._usual, self._cure = decimal, numerals.usual_mark(separator), cure
         # In the columns so far, a cell that was read by the usual mark, and one that has the other.
         self._assumed = self._against = ""
+
+    def mark(self, known_mark: str | None) -> str:
+        """Return the decimal mark for the cells of a column that can be read both ways."""
+        return self._decimal or known_mark or self._usual
 
     def numbers(self, column: Column, known_mark: str | None) -> NDArray[np.float64]:
         """Return the values of a column of trimmed text, in which true is 1 and false is 0."""
         cells, known = column.cells, self._decimal or known_mark
         if known == "." and (plain := numerals.plain_values(cells)) is not None:
             return plain  # nothing is in doubt
-        mark = known or self._usual
+        mark = self.mark(known_mark)
         fits, other = cell_marks(column), numerals.OTHER[mark]
         fitting, others = fits[mark], fits[other] & ~fits[mark]
         spelt = others if column.converted is None else others & ~column.converted
         read = fitting | (others & ~spelt if self._decimal else others)
         truths = ~read if read.all() else numerals.truth_values(cells)
         if not (read | truths).all():
-            raise _unreadable(column.at(np.flatnonzero(~truths)), self._decimal, self._trained)
+            raise _unreadable(column.at(np.flatnonzero(~truths)), self._decimal, self.trained)
         doubtful = fitting & fits[other] & numerals.marked(cells)
         assumed = _ambiguous(column, first(doubtful)) if doubtful.any() else ""
-        against = _shown(column, first(spelt)) if spelt.any() else ""
+        against = column.shown(first(spelt)) if spelt.any() else ""
         if not known:
             if (unusual := doubtful & numerals.marked(cells, other)).any():
                 raise InputError(f"{_ambiguous(column, first(unusual))}. {self._cure}")
@@ -145,19 +149,14 @@ def _unreadable(column: Column, decimal: str | None, trained: bool) -> InputErro
         return InputError(
             f"{place}: the value is missing. Fill it in, or remove the row{column.gap_cure}."
         )
+    row = first(~np.logical_or(*cell_marks(column).values()))
     if not trained:
-        return InputError(f"{_shown(column, 0)} is not a number. Correct it{column.cure}.")
+        return InputError(f"{column.shown(row)} is not a number. Correct it{column.cure}.")
     return InputError(
-        f"{column.row_place(0)}: column {quoted(column.name)} holds words, but in training it held "
+        f"{column.row_place(row)}: column {quoted(column.name)} holds words, but in training it held "
         "numbers. Give it as it was."
     )
 
 
-def _shown(column: Column, row: int) -> str:
-    return f"{column.where(row)}: {quoted(column.cells[row].as_py())}"
-
-
 def _ambiguous(column: Column, row: int) -> str:
-    return (
-        f"{_shown(column, row)} is ambiguous, since its mark may be for decimals or for thousands"
-    )
+    return f"{column.shown(row)} is ambiguous, since its mark may be for decimals or for thousands"

@@ -17,20 +17,22 @@ MARKS = (".", ",")
 OTHER = {".": ",", ",": "."}
 _GAPS = " \u00a0\u202f\u2009'’"
 _GLANCE = 200  # cells that rule most readings out before a whole column is scanned
-_MONTH = (
-    r"(?i:jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
-    r"|oct(ober)?|nov(ember)?|dec(ember)?)"
+MONTH = (
+    r"(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
 # A number with a unit or a currency is no category, unless it is one of a few bands: there are
 # so many of them at most, and they have so many rows each on average.
 _QUANTITY = r"^[-+−(<>~]?\p{Sc}?\s?[-+−]?\p{Nd}[\p{Nd}.,'\p{Zs}]*(\PN{0,12}|\PN{1,6}[²³])$"
 _MOST_BANDS, _ROWS_PER_BAND = 12, 20
+MOST_SLIPS = 5  # more numbers among words than this, or words among numbers, are meant
+_MOST_WORDS = 50  # a column with more holds codes, some of which may look like numbers
 _DATE_OR_TIME = (
     r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|^\d{1,2}:\d\d"
     r"|^(19|20)\d\d[-/ ]?(0[1-9]|1[0-2]|Q[1-4]|W\d\d(-\d)?)$|^\d\d?/(19|20)\d\d$"
     r"|^Q[1-4][-/ ](19|20)\d\d$|^\d{8}T\d|^\d{4}\PN{1,2}\d\d?\PN{1,2}\d\d?\PN?$"
     r"|^(\pL+\.?,? )?\d\d?\.?[- ][\pL .]+[- ](19|20)\d\d\b"  # a month in any language
-    rf"|(^|\s){_MONTH}\.?[-/ ,]*\d|\d(st|nd|rd|th)?[-/ .]*{_MONTH}([^\pL]|$)"
+    rf"|(^|\s){MONTH}\.?[-/ ,]*\d|\d(st|nd|rd|th)?[-/ .]*{MONTH}([^\pL]|$)"
 )
 
 
@@ -39,15 +41,16 @@ def _pattern(mark: str) -> str:
     return rf"^[-+−]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
 
 
-def _matches(cells: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
-    return pc.match_substring_regex(cells, pattern).to_numpy()
+def matches(cells: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
+    """Return which cells of text match a regular expression."""
+    return np.asarray(pc.match_substring_regex(cells, pattern))
 
 
 def plain_values(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:
     """Return the values if all cells are written as a program would, and else None."""
     with suppress(pa.ArrowInvalid):
         cells[:_GLANCE].cast(pa.float64())
-        return cells.cast(pa.float64()).to_numpy()
+        return np.asarray(cells.cast(pa.float64()))
     return None
 
 
@@ -59,7 +62,7 @@ def possible_marks(cells: pa.ChunkedArray, allowed: Collection[str]) -> set[str]
         return set(allowed)
 
     def fits(mark: str) -> bool:
-        return all(_matches(part, _pattern(mark)).all() for part in (cells[:_GLANCE], cells))
+        return all(matches(part, _pattern(mark)).all() for part in (cells[:_GLANCE], cells))
 
     return {mark for mark in allowed if (plain and mark == ".") or fits(mark)}
 
@@ -72,13 +75,13 @@ def usual_mark(separator: str) -> str:
 def fitting(cells: pa.ChunkedArray) -> dict[str, NDArray[np.bool_]]:
     """Return, for each decimal mark, which cells are numbers under it."""
     if (values := plain_values(cells)) is not None and np.isfinite(values).all():
-        return {".": np.ones(len(cells), bool), ",": _matches(cells, _pattern(","))}
-    return {mark: _matches(cells, _pattern(mark)) for mark in MARKS}
+        return {".": np.ones(len(cells), bool), ",": matches(cells, _pattern(","))}
+    return {mark: matches(cells, _pattern(mark)) for mark in MARKS}
 
 
 def truth_values(cells: pa.ChunkedArray) -> NDArray[np.bool_]:
     """Return which cells say true or false, in any letter case."""
-    return _matches(cells, "(?i)^(true|false)$")
+    return matches(cells, "(?i)^(true|false)$")
 
 
 def parse(cells: pa.ChunkedArray, mark: str) -> NDArray[np.float64]:
@@ -104,22 +107,29 @@ def has_leading_zeros(cells: pa.ChunkedArray) -> bool:
     return pc.any(pc.and_(padded, pc.ascii_is_decimal(cells))).as_py()
 
 
+def are_bands(cells: pa.ChunkedArray) -> bool:
+    """Return whether quantities such as 12years are so few that each can be a category."""
+    few = len(pc.unique(cells)) <= min(_MOST_BANDS, len(cells) / _ROWS_PER_BAND)
+    return few or bool(matches(cells, _QUANTITY).mean() <= 0.5)
+
+
 def require_words(
     cells: pa.ChunkedArray, allowed: Collection[str], where: Where, cure: str, gap_cure: str
 ) -> None:
-    """Refuses a column that is not numbers throughout, if any of it is meant as numbers."""
+    """Refuses a column that is not numbers throughout, if it is meant as numbers or as dates."""
     readings = fitting(cells)
     numeric = readings["."] | readings[","]
     if not numeric.any():
-        quantities, bands = _matches(cells, _DATE_OR_TIME), len(pc.unique(cells))
-        if bands > min(_MOST_BANDS, len(cells) / _ROWS_PER_BAND):
-            quantities |= _matches(cells, _QUANTITY)
-        if quantities.mean() > 0.5:
-            row = first(quantities)
+        if (dates := matches(cells, _DATE_OR_TIME)).mean() > 0.5:
+            row = first(dates)
             raise InputError(
-                f"{where(row)}: {_shown(cells[row])} is a date, a time or a number with a unit. "
-                f"Write plain numbers, or add the column to data.ignore_columns{cure}."
+                f"{where(row)}: {_shown(cells[row])} looks like a date or a time, in a spelling "
+                f"that is not known. Write it as 2024-01-31 13:30, or add the column to "
+                f"data.ignore_columns{cure}."
             )
+        return
+    are_codes = numeric.sum() > MOST_SLIPS or len(pc.unique(cells.filter(~numeric))) > _MOST_WORDS
+    if numeric.mean() < 0.5 and are_codes:
         return
     if numeric.mean() < 0.5 and all(
         _is_word(cell) for cell in cells[:_GLANCE].filter(~numeric[:_GLANCE])

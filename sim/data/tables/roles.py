@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from fedbound.sim.config.data import Data
 from fedbound.sim.data.names import tidy
+from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import listed, quoted
+from fedbound.sim.data.tables.quantities import unit_name
 from fedbound.sim.errors import InputError
 
 # Names that need no key. Those of a later group count only if no earlier one is there.
@@ -23,6 +25,7 @@ class Roles(NamedTuple):
     client: int | None
     features: list[int]
     categories: dict[int, list[str] | None]  # with their values, if declared
+    known: dict[int, Feature]  # the columns that are declared to hold times or quantities
 
 
 def folded(name: str) -> str:
@@ -76,7 +79,16 @@ def assign(names: Sequence[str], spec: Data, origin: object, notes: list[str]) -
         raise InputError(f"{origin}: two columns are named {quoted(twice[0])}. Rename one.")
     if categories.get(label):
         raise InputError(f"{origin}: {quoted(names[label])} is the label. Declare data.classes.")
-    return Roles(label, client, features, categories)
+    known = {}
+    for name, kind in (spec.times or {}).items():
+        k = header.find(name, "times")
+        known[k] = Feature(name=names[k], kind=kind, day_first=spec.day_first)
+    for name, units in (spec.units or {}).items():
+        k, units = header.find(name, "units"), [*dict.fromkeys(map(unit_name, units))]
+        known[k] = Feature(name=names[k], kind="quantity", units=units)
+    if odd := [names[k] for k in known if k in (label, client)]:
+        raise InputError(f"{origin}: data.times and data.units are for features, not {odd[0]!r}.")
+    return Roles(label, client, features, categories, known)
 
 
 def _coordinates(names: Sequence[str]) -> list[int]:

@@ -3,19 +3,31 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from fedbound.sim.config.data import Data
 from fedbound.sim.data import limits
 from fedbound.sim.data.images import holds_images
-from fedbound.sim.data.names import client_ids, tidy
+from fedbound.sim.data.names import MISSING, client_ids, tidy
 from fedbound.sim.data.preprocessing import Feature
-from fedbound.sim.data.source import Flags, LabelCells, Source, Where, in_parts, listed, quoted
+from fedbound.sim.data.source import (
+    Flags,
+    LabelCells,
+    Source,
+    Where,
+    first,
+    in_parts,
+    listed,
+    quoted,
+)
 from fedbound.sim.data.tables.column import Column
 from fedbound.sim.data.tables.counters import is_saved_index
 from fedbound.sim.data.tables.features import COUNTER
-from fedbound.sim.data.tables.roles import assign, folded
+from fedbound.sim.data.tables.roles import Roles, assign, folded
 from fedbound.sim.errors import InputError
+
+_MANY_LACKING = 0.1  # the share of the rows whose loss deserves a warning
 
 
 class Table(NamedTuple):
@@ -55,6 +67,18 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
     roles = assign(head.names, spec, head.origin, notes)
     for k, declared in roles.categories.items():
         columns[k] = columns[k]._replace(is_category=True, declared=declared)
+    for k, known in roles.known.items():
+        columns[k] = columns[k]._replace(known=known)
+    test_rows = sum(sizes) - train_rows
+    if spec.missing != "refuse" and (lacking := _lacking(columns, roles, spec, notes)).any():
+        if lacking[:train_rows].all():
+            raise InputError(
+                f"{head.origin}: no row has both a label and a client id. Check data.label_column "
+                "and data.client_column."
+            )
+        kept, test_rows = np.flatnonzero(~lacking), int((~lacking[train_rows:]).sum())
+        for k, column in enumerate(columns):
+            columns[k] = column.at(kept)._replace(numbers=kept)
 
     label = columns[roles.label]
     labels = LabelCells(
@@ -70,9 +94,29 @@ def from_tables(train: list[Table], test: list[Table], spec: Data, notes: list[s
     clients = None
     if roles.client is not None:
         clients = client_ids(columns[roles.client].cells, columns[roles.client].where, notes)
-    columns = [columns[k]._replace(may_lack=spec.missing == "impute") for k in roles.features]
-    test_rows = sum(sizes) - train_rows
+    columns = [columns[k]._replace(may_lack=spec.missing != "refuse") for k in roles.features]
     return Source(_candidates(columns, spec, notes), labels, clients, test_rows, uneven=uneven)
+
+
+def _lacking(columns: list[Column], roles: Roles, spec: Data, notes: list[str]) -> Flags:
+    """Return which rows have no label or no client id, each by its own cells.
+
+    A word such as NA counts as none, unless the config says that it may be a class or an id.
+    """
+    label = columns[roles.label]
+    is_class = any(name.lower() in MISSING for name in spec.classes or ())
+    asked = {"label": label._replace(is_category=label.is_category or is_class)}
+    if roles.client is not None:
+        as_spelt = spec.exact_ids or spec.missing != "auto"
+        asked["client id"] = columns[roles.client]._replace(is_category=as_spelt)
+    lacking = np.zeros(len(label.cells), bool)
+    for what, column in asked.items():
+        if (gaps := column.gaps()).any():
+            start = "Warning: left" if gaps.mean() > _MANY_LACKING else "Left"
+            place = column.shown(first(gaps))
+            notes.append(f"{start} out {gaps.sum():,} rows with no {what}, such as {place}.")
+            lacking |= gaps
+    return lacking
 
 
 def _candidates(columns: list[Column], spec: Data, notes: list[str]) -> list[Column]:

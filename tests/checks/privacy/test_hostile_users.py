@@ -1,13 +1,15 @@
 """With nothing declared, one user changes no byte of a release but through the noisy releases."""
 
+import json
 import math
 import os
 from decimal import Decimal
+from itertools import chain, islice
 
 import numpy as np
 import pandas as pd
 import pytest
-from hostile import TABLES, Outcome, compare, pair, released
+from hostile import IN_A_RAW_TABLE, TABLES, Outcome, compare, pair, raw_pair, released
 from scipy import stats
 from torch import nn
 
@@ -30,6 +32,28 @@ def test_the_released_folders_are_identical_or_one_is_refused(part, tmp_path):
     spent = [outcome for outcome in outcomes if not isinstance(outcome, str)]
     assert len(spent) > 0.7 * len(outcomes)  # a refusal is no way out
     assert max(spent) > 0.5  # so the sensitivities are not far too large
+
+
+RAW_PAIRS = int(os.environ.get("FEDBOUND_HOSTILE", len(IN_A_RAW_TABLE)))
+UNREADABLE = {  # cells that no reading fits, which alone may cause a refusal
+    "a word among moments",
+    "the month first",
+    "a time among durations",
+    "money with a decimal comma",
+    "a date among numbers",
+}
+
+
+@pytest.mark.parametrize("number", range(RAW_PAIRS))
+def test_dates_quantities_gaps_and_rare_values_are_held_to_the_same_rule(number, tmp_path):
+    outcome = compare(case := raw_pair(number), tmp_path)
+    assert case.attack in UNREADABLE or not isinstance(outcome, str), outcome
+    columns_ = json.loads(next(tmp_path.glob("*-0/public/model.json")).read_text())
+    found = {column["name"]: column for column in columns_["preprocessing"]["columns"]}
+    kinds = [found[name]["kind"] for name in ("when", "born", "wait", "pay", "band")]
+    assert kinds == ["datetime", "date", "duration", "quantity", "quantity"]
+    assert (found["born"]["day_first"], found["pay"]["units"]) == (True, ["$"])
+    assert found["place"]["buckets"]
 
 
 def edit(function, old, new):
@@ -64,9 +88,7 @@ FAULTS = {
     ),
     "types are voted on by rows": (
         attack("a decimal comma", "a fraction among whole numbers", rows=40),
-        edit(
-            columns.ColumnSurvey.vote_on_types, "support(poll.owners,", "support(np.arange(rows),"
-        ),
+        edit(columns._type_tally, "np.tile(owners,", "np.tile(np.arange(len(owners)),"),
     ),
     "the types' noise is for one column": (
         attack(reader="csv"),
@@ -90,7 +112,7 @@ FAULTS = {
     ),
     "all categories are published": (
         attack("a rare job"),
-        edit(columns.ColumnSurvey._categories, "return selected", "return values.names"),
+        edit(columns.ColumnSurvey._values, "return selected", "return values.names"),
     ),
     "all classes are published": (
         attack("a rare label", model="logistic"),
@@ -104,6 +126,24 @@ FAULTS = {
         attack("not one-hot", labels="one-hot", model="module"),
         edit(poll.require_several, "< 2", "< 0"),
     ),
+    "rare values are counted by rows": (
+        attack("a place in each row", rows=40),
+        edit(
+            columns._rare_tally, "np.unique(owners, return_index=True)[1]", "np.arange(len(owners))"
+        ),
+    ),
+    "all units are published": (
+        attack("a unit of its own"),
+        edit(
+            columns.ColumnSurvey._values,
+            "return selected",
+            'return values.names if key == "units" else selected',
+        ),
+    ),
+    "one user's clock gives every date a time of day": (
+        attack("a clock among dates"),
+        edit(columns.ColumnSurvey.vote_on_types, "kinds_of(tally, margin)", "kinds_of(tallies, 0)"),
+    ),
     "a bound from the raw rows": (
         lambda case: case.reader in TABLES and case.attack == "a huge number",
         edit(
@@ -116,7 +156,8 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_fails_it(name, tmp_path):
     worth_trying, *edits = FAULTS[name]
-    tried = [case for case in map(pair, range(20_000)) if worth_trying(case)][:12]
+    cases = chain(map(pair, range(20_000)), map(raw_pair, range(2_000)))
+    tried = [*islice(filter(worth_trying, cases), 12)]
     with planted(*edits), pytest.raises(AssertionError, match=r"moved by|releases differ"):
         [compare(case, tmp_path) for case in tried]
 

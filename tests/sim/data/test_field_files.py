@@ -76,7 +76,8 @@ def test_a_partition_whose_values_all_name_splits_is_no_column(tmp_path):
 
 def test_a_partition_without_a_value_is_missing(tmp_path):
     FRAME.assign(client=[*"abcde", None]).to_parquet(tmp_path, partition_cols=["client"])
-    assert "column 'client': the value is missing" in refusal(tmp_path)
+    assert "column 'client': the value is missing" in refusal(tmp_path, missing="refuse")
+    assert load(tmp_path).client_names == [*"abcde"]
 
 
 @pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY", "PLAIN"])
@@ -173,20 +174,17 @@ def test_a_header_repeated_among_the_rows_is_dropped(tmp_path, title, again):
     assert_same(data := load(path := write(tmp_path / "t.csv", text)), load(FRAME))
     assert noted(data, f"repeats the header at {path}, line {4 + bool(title)}.")
     assert_same(load(pd.read_csv(path, skiprows=title.count("\n"))), data)
-    assert f"line {7 + bool(title)}, column 'age'" in refusal(write(path, text.replace("19", "")))
+    reason = refusal(write(path, text.replace("19", "")), missing="refuse")
+    assert f"line {7 + bool(title)}, column 'age'" in reason
 
 
-DATES = [
-    *("%Y-%m-%d", "%d/%m/%y", "%b %d, %Y", "%d %B %Y", "%d-%b-%y", "%b-%y", "%Y-%m"),
-    *("%m/%Y", "%d%b%Y", "%A, %B %d", "%c", "%d. März %Y", "%Y年%m月%d日"),
-    *("%Y%m%dT%H%M", "%Y-Q1", "%G-W%V", "%d de enero de %Y"),
-]
+UNKNOWN_DATES = ["%b-%y", "%A, %B %d", "%d. März %Y", "%Y年%m月%d日", "%G-W%V", "%d de enero de %Y"]
 
 
-@pytest.mark.parametrize("form", DATES)
-def test_dates_are_not_categories(form):
+@pytest.mark.parametrize("form", UNKNOWN_DATES)
+def test_dates_in_an_unknown_spelling_are_not_categories(form):
     days = [day.strftime(form) for day in pd.date_range("2024-01-30", periods=3)] * 2
-    assert "is a date" in refusal(FRAME.assign(seen=days))
+    assert "looks like a date" in refusal(FRAME.assign(seen=days))
 
 
 @pytest.mark.parametrize("words", [["May", "June"], ["Decile 1", "Mark 2"], ["18-25", "26-40"]])

@@ -38,19 +38,17 @@ def test_gaps_of_any_spelling_are_read_as_gaps(tmp_path):
         assert data.feature_names == ["x", "flag", "colour=blue", "colour=red"]
         expected = [[1.5, 1, 0, 1], [NAN, NAN, 0, 0], [NAN, 0, 0, 0], [2.25, NAN, 1, 0]]
         np.testing.assert_array_equal(data.features, expected)
-        assert 'or set data.missing = "impute"' in refusal(source)
+        assert 'or set data.missing = "impute"' in refusal(source, missing="refuse")
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("blue,1", "blue,", "line 5, column 'label': the value is missing"),
-        ('b,"2', ',"2', "line 5, column 'client': the value is missing"),
         ('"2,25"', "high", "line 5, column 'x': 'high' is not a number"),
         ('"2,25"', "1e999", "line 5, column 'x': the value is missing or not finite"),
     ],
 )
-def test_only_a_features_gaps_are_filled(tmp_path, old, new, message):
+def test_a_word_or_an_infinity_is_no_gap(tmp_path, old, new, message):
     reason = refusal(write(tmp_path / "t.csv", GAPPY.replace(old, new)), missing="impute")
     assert message in reason
     assert "impute" not in reason

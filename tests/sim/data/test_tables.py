@@ -146,7 +146,7 @@ def test_a_skipped_title_and_a_decimal_comma_are_noted(table):
 )
 def test_a_bad_cell_is_named_by_the_line_that_an_editor_shows(table, old, new, message):
     text = "A title\n" + CLEAN.replace("3.0,green,N\n", '3.0,"pale\ngreen",N\n\n')
-    assert f"table.csv, {message}" in refusal(table(text.replace(old, new)))
+    assert f"table.csv, {message}" in refusal(table(text.replace(old, new)), missing="refuse")
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,8 @@ def test_a_bad_cell_is_named_by_the_line_that_an_editor_shows(table, old, new, m
         (CLEAN, {"clients": 2}, "names 3 clients but data.clients is 2"),
         (CLEAN.replace("N", "Y"), {}, "every row has the label 'Y'"),
         (CLEAN.replace("Y", "1").replace(",N", ",0").replace("red,0", "red,o"), {}, "'o' stands"),
-        ("client,w,label\na,70 kg,0\nb,81 kg,1\n", {}, "line 2, column 'w': '70 kg' is a date"),
-        ("client,on,label\na,2024-01-02,0\nb,2024-01-03,1\n", {}, "'2024-01-02' is a date"),
+        ("client,on,label\na,2 März 2024,0\nb,3 März 2024,1\n", {}, "looks like a date"),
+        ("client,x,label\n,1,0\nb,2,\n", {}, "no row has both a label and a client id"),
         ("client,x,y,z,act\na,4,2,3,run\nb,5,3,1,sit\n", {}, "Set data.label_column"),
         ('client,x,label\na,4,"1,000"\nb,5,1\n', {}, "1,000 is not a plain whole number"),
         ("client,label\na,0\nb,1\n", {}, "no column is left as a feature"),
@@ -205,7 +205,10 @@ def test_another_column_settles_an_ambiguous_number(table, other, value):
 
 def test_quoted_ids_stay_whole_and_integer_ids_are_in_order_of_value(table):
     rows = '"Smith, ""J""",4,0\nNA,5,1\n'
-    assert load(table("client,x,label\n" + rows)).client_names == ["NA", 'Smith, "J"']
+    assert load(table("client,x,label\n" + rows), exact_ids=True).client_names == [
+        "NA",
+        'Smith, "J"',
+    ]
     data = load(table("client,x,label\n10,4,10\n7,5,2.0\n006,6,2\n2,7,-1\n"))
     assert data.client_names == ["2", "006", "7", "10"]
     assert (data.class_names, data.labels.tolist()) == (["-1", "2", "10"], [0, 1, 1, 2])
@@ -255,7 +258,9 @@ def test_whole_numbers_that_are_measurements_are_refused_as_labels():
 
 def test_text_that_never_repeats_is_not_made_one_hot():
     frame = pd.DataFrame({"name": [f"p{k}" for k in range(30)], "label": np.arange(30) % 2})
-    assert "column 'name': this column has 30 different values" in refusal(frame, clients=2)
+    data = load(frame.assign(x=2.5), clients=2)
+    assert data.feature_names == ["x"]
+    assert noted(data, "Left out column 'name', whose values are too rare")
 
 
 @pytest.mark.parametrize("named", [True, False])
@@ -314,12 +319,12 @@ def test_parquet_vectors_and_decimals_are_features(tmp_path):
         ([2.5, 1.0, np.inf], "row 3, column 'x': the value is missing or not finite"),
         (["a", None, "b"], "row 2, column 'x': the value is missing"),
         ([[1], [2, 3], [4]], "row 2, column 'x': holds 2 numbers"),
-        (np.arange(3).astype("datetime64[s]"), "row 1, column 'x': holds timestamp"),
+        ([{"a": 1}] * 3, "row 1, column 'x': holds struct"),
     ],
 )
 def test_a_bad_parquet_cell_is_named(tmp_path, cells, message):
     path = write_parquet(tmp_path / "t.parquet", {"x": cells, "label": [0, 1, 0]})
-    assert f"t.parquet, {message}" in refusal(path, clients=1)
+    assert f"t.parquet, {message}" in refusal(path, clients=1, missing="refuse")
 
 
 def test_a_bad_dataframe_cell_is_named_by_its_index():
@@ -336,7 +341,7 @@ def test_train_and_test_tables_are_matched_by_column_name(tmp_path, table):
     assert (data.test_features.tolist(), data.test_labels.tolist()) == ([[4.5, 1, 0]], [1])
     assert noted(data, "Left out the files 'val.csv'")
     table("client,x,colour,label\nc,,red,1\nc,1,red,1\n", "test.csv")
-    assert "test.csv, line 2, column 'x'" in refusal(tmp_path)
+    assert "test.csv, line 2, column 'x'" in refusal(tmp_path, missing="refuse")
     table("client,x,colour\nc,1,red\nc,1,red\n", "test.csv")
     assert "test.csv: its columns differ" in refusal(tmp_path)
 
@@ -356,8 +361,9 @@ def test_a_text_table_under_another_usual_name_is_read_as_under_txt(tmp_path, na
     assert_same(load(write(tmp_path / name, text)), load(write(tmp_path / "seeds.txt", text)))
 
 
-def test_a_few_bands_with_units_are_categories_and_measurements_with_units_are_not():
+def test_a_few_bands_with_units_are_categories_and_many_are_numbers():
     frame = pd.DataFrame({"user": range(120), "label": [0, 1] * 60})
     data = load(frame.assign(school=["12years", "<9years", "16years"] * 40))
     assert data.feature_names == ["school=12years", "school=16years", "school=<9years"]
-    assert "with a unit" in refusal(frame.assign(school=[f"{k % 13}years" for k in range(120)]))
+    data = load(frame.assign(school=[f"{k % 13}years" for k in range(120)]))
+    assert data.features.tolist() == [[k % 13] for k in range(120)]
