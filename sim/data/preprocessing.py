@@ -45,7 +45,7 @@ class Feature(Public):
 
     @property
     def names(self) -> list[str]:
-        """The names of all its features. Those after the measures are at most about 1 in size."""
+        """The names of all its features. Those after the measures have a size that is fixed."""
         units = [f"in {unit}" for unit in self.units if len(self.units) > 1]
         return [
             *self.measures,

@@ -105,7 +105,7 @@ class ColumnSurvey:
         def rule(tally: Array, margin: float) -> Integers:
             # Where gaps are filled a sparse column is of use, and an empty one does no harm.
             mostly = tally[:, Cell.GAP] > margin + poll.stated_users / 2 * fills
-            answers = [
+            answers: list[Any] = [
                 [*map(_KINDS.index, kinds_of(tally, margin))],
                 mostly & ~(tally[:, Cell.NUMBER :] > margin).any(1) & optional,
                 either(tally, margin, Cell.POINT, Cell.COMMA),
@@ -285,7 +285,8 @@ def _type_tally(column: Column, owners: Integers) -> Array:
 
 def _units_and_bands(column: Column, rows: int) -> list[Coded]:
     """Return each training row's unit, and its whole text unless that is a plain number."""
-    column = column.at(np.arange(rows)).as_text()
+    if not is_text((column := column.at(np.arange(rows))).cells):  # only noise can have led here
+        raise InputError(f"{column.where(0)}: the vote on this column went astray. Run again.")
     names, codes = _spellings(column)
     plain = np.logical_or(*numerals.fitting(column.cells).values())
     return [read_quantities(column.cells).units, Coded(names, np.where(plain, -1, codes))]

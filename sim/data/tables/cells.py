@@ -105,7 +105,7 @@ def kinds_of(tally: Array, margin: float) -> list[str]:
     """Return the kind of feature for each column, given [columns, Cell] tallies of its cells.
 
     A column holds numbers, unless another type's tally passes the margin and is the largest. A
-    column of numbers that clearly has bands or words too, such as 4+ or "unknown", holds quantities.
+    column of numbers that clearly has other cells too, such as 4+ or "unknown", holds quantities.
     """
     numbers = tally[:, Cell.NUMBER : Cell.TRUTH].max(1)
     rivals = tally[:, Cell.WORD : Cell.CLOCK]

@@ -171,7 +171,8 @@ def _as_known(column: Column, known: Feature, reader: CellReader, notes: list[st
         _finite(np.where(gaps, np.nan, 0), column)
     if known.kind == "quantity":
         return _quantities(column.as_text(), known, reader, notes)
-    notes.append(f"Read column {quoted(column.name)} as {known.kind}s: {listed(known.names, 2)}.")
+    order = {None: "", True: ", with the day first", False: ", with the month first"}
+    notes.append(f"Read column {quoted(column.name)} as {known.kind}s{order[known.day_first]}.")
     return [_Block.of(time_features(column, known, reader.trained))]
 
 
@@ -200,16 +201,16 @@ def _quantities(
     if (lost := ~has.any(1) & (bands.codes < 0)).any():
         others = listed(pc.unique(column.cells.filter(lost)).to_pylist())
         notes.append(f"{UNDECLARED} {others} of column {name}, which count as gaps.")
-    return [*map(_Block.of, [values, *[has] * (len(known.units) > 1), bands])]
+    return [_Block.of(values), *[_Block.of(has)] * (len(known.units) > 1), _Block.of(bands)]
 
 
 def _numbers(column: Column, known: Feature, reader: CellReader) -> NDArray[np.float64]:
     """Read numbers, or lists of them. A stray band without a unit, such as 90+, is a number too."""
     if is_text(column.cells) and known.kind == "number":
-        if numerals.plain_values(column.cells) is None:
-            plain = np.logical_or(*cell_marks(column).values())
-            if not plain.all() and (found := read_quantities(column.cells)).have("").all():
-                return _finite(amounts(column, found, [""], reader, known.decimal)[:, 0], column)
+        is_plain = numerals.plain_values(column.cells) is not None
+        is_plain = is_plain or np.logical_or(*cell_marks(column).values()).all()
+        if not is_plain and (bands := read_quantities(column.cells)).have("").all():
+            return _finite(amounts(column, bands, [""], reader, known.decimal)[:, 0], column)
         return _finite(reader.numbers(column, known.decimal), column)
     values = _typed_numbers(column)
     if (found := _feature(column.name, values, None)).measures != known.measures:

@@ -14,9 +14,12 @@ from fedbound.sim.data.names import plain_whole
 from fedbound.sim.data.source import Integers
 
 _PLACES = 2  # features of one value; two values hardly ever share both
-_LEAST_USERS = 5  # of an average rare value; with fewer, its weight would be mostly noise
+# The length of a value's features. A rare feature of length 1 is learnt too slowly, and one of 8
+# takes too much of the clip from the other columns.
+_LENGTH = 3
+_LEAST_USERS = 3  # of an average rare value; with fewer, its weight would be mostly noise
 _LEAST_SHARE = 0.1  # of the users, who must have a rare value
-_NARROWEST, _WIDEST = 16, 2048  # features of one column
+_NARROWEST, _WIDEST = 16, 512  # features of one column; more cost time and gain little
 _NUMBERS = 2**28  # rows × hashed features, which is 1 GiB in single precision
 
 
@@ -31,7 +34,7 @@ def buckets_for(values: Array, repeats: Array, users: float, rows: float) -> lis
     """
     values = np.maximum(values, 1)
     helps = repeats > np.maximum((_LEAST_USERS - 1) * values, _LEAST_SHARE * users)
-    wanted = np.clip(2 * values, _NARROWEST, _WIDEST) * helps
+    wanted = np.clip(4 * values, _NARROWEST, _WIDEST) * helps
     shrink = min(1.0, _NUMBERS / max(rows * wanted.sum(), 1))
     return [max(_NARROWEST, math.ceil(width * shrink)) if width else 0 for width in wanted]
 
@@ -44,4 +47,4 @@ def hashed(names: list[str], buckets: int) -> tuple[Integers, Array]:
     texts = (plain_whole(name).casefold().encode(errors="replace") for name in names)
     digests = b"".join(hashlib.blake2b(text, digest_size=4 * _PLACES).digest() for text in texts)
     places, signs = np.divmod(np.frombuffer(digests, "<u4").reshape(-1, _PLACES).astype(int), 2)
-    return places % buckets, (2 * signs - 1) / math.sqrt(_PLACES)
+    return places % buckets, (2 * signs - 1) * _LENGTH / math.sqrt(_PLACES)

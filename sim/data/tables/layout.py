@@ -55,7 +55,10 @@ def laid_out(columns: list[Column], spec: Data, flags: bool, notes: list[str]) -
         elif known is None and kind not in ("number", "category"):
             known = Feature.model_validate({"name": column.name, "kind": kind})
         if known is not None:
-            known = known.model_copy(update={"day_first": firsts[k], "decimal": mark})
+            dated = known.kind in ("date", "datetime")
+            known = known.model_copy(
+                update={"day_first": firsts[k]} if dated else {"decimal": mark}
+            )
         elif (column.holds_categories or kind != "number") and not column.declared:
             known = _many_categories(column)
         if known is not None and not known.names:
@@ -79,18 +82,16 @@ def _shares(column: Column) -> Array:
 def _quantity(column: Column, shares: Array) -> Feature | None:
     """Return how to read a column of quantities, or None if they are strays or a few bands."""
     present = column.present()
-    plain, cells = shares[Cell.NUMBER], present.cells
-    if not plain and numerals.are_bands(cells) and len(pc.unique(cells)) <= limits.CATEGORIES:
+    odd, numbers = shares[Cell.WORD : Cell.CLOCK].sum(), shares[Cell.NUMBER : Cell.TRUTH].sum()
+    if odd < min(numbers, max(_STRAYS, numerals.MOST_SLIPS / len(column.cells))):
+        return Feature(name=column.name) if shares[Cell.QUANTITY] else None
+    cells = present.cells
+    has_numbers = np.logical_or(*numerals.fitting(cells).values()).any()
+    if not has_numbers and numerals.are_bands(cells) and len(pc.unique(cells)) <= limits.CATEGORIES:
         return None
     names, codes = read_quantities(present.cells).units
     counts = np.bincount(codes[codes >= 0], minlength=len(names))
     units = usable_units([names[k] for k in np.flatnonzero(counts >= _STRAYS * len(codes))])
-    odd = shares[Cell.WORD : Cell.CLOCK].sum()
-    if (
-        odd < max(_STRAYS, numerals.MOST_SLIPS / len(column.cells))
-        and odd < plain + shares[Cell.POINT : Cell.TRUTH].sum()
-    ):
-        return Feature(name=column.name) if shares[Cell.QUANTITY] else None
     if not units or counts[np.isin(names, [*units, ""])].sum() < counts.sum() / 2:
         return _many_categories(column, most=0)
     others = coded(present.cells.filter(codes < 0), present.where)

@@ -153,8 +153,8 @@ def _unreadable(column: Column, decimal: str | None, trained: bool) -> InputErro
     if not trained:
         return InputError(f"{column.shown(row)} is not a number. Correct it{column.cure}.")
     return InputError(
-        f"{column.row_place(row)}: column {quoted(column.name)} holds words, but in training it held "
-        "numbers. Give it as it was."
+        f"{column.row_place(row)}: column {quoted(column.name)} holds words, but in training it "
+        "held numbers. Give it as it was."
     )
 
 

@@ -150,6 +150,8 @@ def require_words(
             f"{where(row)}: the value is missing ({_shown(cells[row])}). "
             f"Fill it in, or remove the row{gap_cure}."
         )
+    measured = "; or name the column in data.units, if it has a unit or words for no value"
+    cure += measured * bool(cure)
     raise InputError(f"{where(row)}: {_shown(cells[row])} is not a number. Correct it{cure}.")
 
 

@@ -114,6 +114,7 @@ def amounts(
             values[rows] = reader.numbers(column._replace(cells=texts).at(rows), mark)
         return values
 
-    low = found.signs * numbers(found.low, chosen.any(1))
-    high = numbers(found.high, chosen.any(1) & numerals.matches(found.high, "."))
+    read = np.asarray(chosen.any(1))
+    low = found.signs * numbers(found.low, read)
+    high = numbers(found.high, read & numerals.matches(found.high, "."))
     return np.where(chosen, np.where(np.isnan(high), low, (low + high) / 2)[:, None], np.nan)
