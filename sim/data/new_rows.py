@@ -20,7 +20,7 @@ from fedbound.sim.data.preprocessing import Preprocessing
 from fedbound.sim.data.reader import read_table
 from fedbound.sim.data.source import first, listed, quoted, require_no_gap
 from fedbound.sim.data.tables.column import Column
-from fedbound.sim.data.tables.features import UNDECLARED, encode
+from fedbound.sim.data.tables.features import UNDECLARED, UNREAD, encode
 from fedbound.sim.data.tables.marks import CellReader
 from fedbound.sim.data.tables.roles import Header
 from fedbound.sim.data.tables.table import Table
@@ -100,8 +100,8 @@ def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
     reader = CellReader(steps.decimal, table.separator, trained=True)
     features, _ = encode(columns, steps.decimal, table.separator, table.origin, notes, reader)
     for note in notes:
-        if note.startswith(UNDECLARED):
-            warnings.warn(note, stacklevel=1)
+        if note.startswith((UNDECLARED, UNREAD)):
+            warnings.warn(note.removeprefix("Warning: "), stacklevel=1)
     return features
 
 

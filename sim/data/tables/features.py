@@ -22,6 +22,7 @@ from fedbound.sim.data.tables.times import time_features
 from fedbound.sim.errors import InputError
 
 UNDECLARED = "Gave no feature to the undeclared values"
+UNREAD = "Warning: left gaps for the values"
 COUNTER = (
     "Left out column {}, which looks like row numbers or ids; name it in data.feature_columns to "
     "use it."
@@ -191,7 +192,8 @@ def _named_or_hashed(column: Column, known: Feature, notes: list[str]) -> list[_
 def _quantities(
     column: Column, known: Feature, reader: CellReader, notes: list[str]
 ) -> list[_Block]:
-    values = amounts(column, read_quantities(column.cells), known.units, reader, known.decimal)
+    found = read_quantities(column.cells)
+    values = amounts(column, found, known.units, reader, known.decimal)
     has, name = ~np.isnan(_finite(values, column._replace(may_lack=True))), quoted(column.name)
     bands = Coded([], np.full(len(values), -1))
     if known.categories:
@@ -199,8 +201,13 @@ def _quantities(
     units = f" in {listed(known.units)}" * any(known.units)
     notes.append(f"Read column {name} as numbers{units}, and a band as its middle or its one end.")
     if (lost := ~has.any(1) & (bands.codes < 0)).any():
+        numeric = numerals.matches(column.cells, r"^\PL*\pN\PL*$")
+        if (odd := lost & numeric & (found.units.codes < 0)).any():
+            raise InputError(
+                f"{column.shown(first(odd))} is not a number. Correct it{column.cure}."
+            )
         others = listed(pc.unique(column.cells.filter(lost)).to_pylist())
-        notes.append(f"{UNDECLARED} {others} of column {name}, which count as gaps.")
+        notes.append(f"{UNREAD} {others} of column {name}, as no number in a known unit.")
     return [_Block.of(values), *[_Block.of(has)] * (len(known.units) > 1), _Block.of(bands)]
 
 
@@ -208,7 +215,7 @@ def _numbers(column: Column, known: Feature, reader: CellReader) -> NDArray[np.f
     """Read numbers, or lists of them. A stray band without a unit, such as 90+, is a number too."""
     if is_text(column.cells) and known.kind == "number":
         is_plain = numerals.plain_values(column.cells) is not None
-        is_plain = is_plain or np.logical_or(*cell_marks(column).values()).all()
+        is_plain = is_plain or bool(np.logical_or(*cell_marks(column).values()).all())
         if not is_plain and (bands := read_quantities(column.cells)).have("").all():
             return _finite(amounts(column, bands, [""], reader, known.decimal)[:, 0], column)
         return _finite(reader.numbers(column, known.decimal), column)

@@ -50,8 +50,10 @@ def laid_out(columns: list[Column], spec: Data, flags: bool, notes: list[str]) -
     firsts, kept = day_first_by_column(orders, spec.day_first), []
     for k, (column, kind) in enumerate(zip(columns, kinds_of(tally, 0), strict=True)):
         known, mark = column.known, {Cell.POINT: ".", Cell.COMMA: ","}.get(marks[k])
-        if known is None and kind == "quantity":
-            known = _quantity(column, tally[k])
+        if known is None and kind == "quantity" and _has_only_strays(column, tally[k]):
+            kind, known = "number", Feature(name=column.name) if tally[k, Cell.QUANTITY] else None
+        elif known is None and kind == "quantity":
+            known = _quantity(column)
         elif known is None and kind not in ("number", "category"):
             known = Feature.model_validate({"name": column.name, "kind": kind})
         if known is not None:
@@ -79,13 +81,15 @@ def _shares(column: Column) -> Array:
     return np.bincount(types[types != NONE], minlength=len(Cell)) / len(cells)
 
 
-def _quantity(column: Column, shares: Array) -> Feature | None:
-    """Return how to read a column of quantities, or None if they are strays or a few bands."""
-    present = column.present()
+def _has_only_strays(column: Column, shares: Array) -> bool:
+    """Return whether a column has plain numbers in all but a few cells."""
     odd, numbers = shares[Cell.WORD : Cell.CLOCK].sum(), shares[Cell.NUMBER : Cell.TRUTH].sum()
-    if odd < min(numbers, max(_STRAYS, numerals.MOST_SLIPS / len(column.cells))):
-        return Feature(name=column.name) if shares[Cell.QUANTITY] else None
-    cells = present.cells
+    return bool(odd <= min(numbers, max(_STRAYS, numerals.MOST_SLIPS / len(column.cells))))
+
+
+def _quantity(column: Column) -> Feature | None:
+    """Return how to read a column of quantities, or None if they are a few bands."""
+    cells = (present := column.present()).cells
     has_numbers = np.logical_or(*numerals.fitting(cells).values()).any()
     if not has_numbers and numerals.are_bands(cells) and len(pc.unique(cells)) <= limits.CATEGORIES:
         return None

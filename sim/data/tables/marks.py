@@ -92,16 +92,17 @@ class CellReader:
         # In the columns so far, a cell that was read by the usual mark, and one that has the other.
         self._assumed = self._against = ""
 
-    def mark(self, known_mark: str | None) -> str:
-        """Return the decimal mark for the cells of a column that can be read both ways."""
-        return self._decimal or known_mark or self._usual
+    def thousands(self, known_mark: str | None) -> set[str]:
+        """Return the marks that group the digits of a round sum, such as 20,000 or 20.000."""
+        known = self._decimal or known_mark
+        return {numerals.OTHER[known]} if known else {",", numerals.OTHER[self._usual]}
 
     def numbers(self, column: Column, known_mark: str | None) -> NDArray[np.float64]:
         """Return the values of a column of trimmed text, in which true is 1 and false is 0."""
         cells, known = column.cells, self._decimal or known_mark
         if known == "." and (plain := numerals.plain_values(cells)) is not None:
             return plain  # nothing is in doubt
-        mark = self.mark(known_mark)
+        mark = known or self._usual
         fits, other = cell_marks(column), numerals.OTHER[mark]
         fitting, others = fits[mark], fits[other] & ~fits[mark]
         spelt = others if column.converted is None else others & ~column.converted

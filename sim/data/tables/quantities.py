@@ -50,12 +50,16 @@ class Quantities(NamedTuple):
 def read_quantities(cells: pa.ChunkedArray) -> Quantities:
     """Split each cell of trimmed text into its numbers and its unit."""
     distinct = pc.unique(cells)
-    found = pc.extract_regex(pc.utf8_lower(distinct.cast(pa.string())), _QUANTITY)
+    texts = pc.utf8_lower(distinct.cast(pa.string()))
+    texts = pc.replace_substring_regex(texts, r"^([\d.,]+[.,]\d\d?)-$", r"-\1")  # a ledger's 1.50-
+    found = pc.extract_regex(texts, _QUANTITY)
     names = (field.name for field in found.type)
     parts = {name: part.fill_null("") for name, part in zip(names, found.flatten(), strict=True)}
+    english = numerals.matches(parts["currency"], "[$£]")  # whatever the table's decimal mark
+    parts |= {end: _ungrouped(parts[end], ",", english) for end in _ENDS}
     has = {name: np.asarray(pc.not_equal(part, "")) for name, part in parts.items()}
-    owed = has["bracket"] & ~has["high"]  # accountants write ($5) for −$5
-    fits = has["low"] & (has["currency"] | ~owed)
+    owed = has["bracket"] & ~has["high"]  # accountants write (5) for −5
+    fits = has["low"] & (numerals.matches(parts["bracket"], "[(]") | ~owed)
     fits &= np.logical_or(*numerals.fitting(parts["low"]).values())
     fits &= np.logical_or(*numerals.fitting(parts["high"]).values()) | ~has["high"]
     # A season such as 2013-14, or a code such as 555-0199, is no band.
@@ -76,6 +80,12 @@ def read_quantities(cells: pa.ChunkedArray) -> Quantities:
         np.where(minus | owed, -1.0, 1.0)[rows],
         rounded[rows],
     )
+
+
+def _ungrouped(texts: pa.ChunkedArray, mark: str, rows: Flags) -> pa.ChunkedArray:
+    """Remove a mark from the numbers in these rows, where it stands as a thousands mark would."""
+    grouped = rows & numerals.matches(texts, rf"^[1-9]\d?\d?([{mark}]\d{{3}})+$")
+    return pc.if_else(grouped, pc.replace_substring(texts, mark, ""), texts)
 
 
 def unit_name(*parts: str) -> str:
@@ -104,11 +114,11 @@ def amounts(
     chosen = np.column_stack([found.have(unit) for unit in units])
     if len(units) == 1:
         chosen[:, 0] |= found.have("")
-    thousands = numerals.OTHER[reader.mark(mark)]
+    thousands = reader.thousands(mark)
 
     def numbers(texts: pa.ChunkedArray, wanted: Flags) -> Array:
-        grouped = found.rounded & numerals.matches(texts, rf"^[1-9]\d?\d?([{thousands}]\d{{3}})+$")
-        texts = pc.if_else(grouped, pc.replace_substring(texts, thousands, ""), texts)
+        for each in thousands:
+            texts = _ungrouped(texts, each, found.rounded)
         values = np.full(len(texts), np.nan)
         if len(rows := np.flatnonzero(wanted)):
             values[rows] = reader.numbers(column._replace(cells=texts).at(rows), mark)

@@ -13,7 +13,7 @@ import fedbound
 from fedbound.sim.data.tables.hashing import buckets_for, hashed
 
 from replays import keys_from
-from source_files import assert_same, load, noted, refusal
+from source_files import assert_same, load, noted, refusal, write
 
 MOMENTS = [
     datetime(2024, 2, 29, 13, 5),
@@ -123,6 +123,19 @@ def test_a_quantity_is_its_number_and_a_band_its_middle(name):
     assert read([*cells], **keys)["c"].tolist() == [*cells.values()]
 
 
+def test_dollars_have_thousands_commas_even_beside_decimal_commas(tmp_path):
+    path = write(tmp_path / "t.csv", "user;pay;x;label\na;$1,800;0,5;0\nb;$950;2,5;1\n")
+    assert load(path).features.tolist() == [[1800, 0.5], [950, 2.5]]
+
+
+def test_numbers_in_an_odd_spelling_are_read_or_refused_and_never_lost():
+    plain = [f"{k}.5" for k in range(40)]
+    assert read([*plain, *(f"({k}.25)" for k in range(20))])["c"].min() == -19.25
+    assert read([*plain, *(f"{k}.25-" for k in range(50))])["c"].min() == -49.25
+    assert "'0-' is not a number" in refusal(table([*plain, *(f"{k}-" for k in range(30))]))
+    assert "'#DIV/0!' is not a number" in refusal(table([*plain, "#DIV/0!"]))
+
+
 def test_two_units_never_share_a_feature():
     found = read(["500 g", "2kg", "250g", "3 KG"])
     np.testing.assert_array_equal(found["c[g]"], [500, np.nan, 250, np.nan])
@@ -177,7 +190,7 @@ def visits(count, seed):
     pay, age = rng.integers(200, 4000, count), rng.integers(0, 3, count)
     place, lacks = rng.integers(0, 120, count), rng.random(count) < 0.3
     parts = {
-        "when": 1.5 * (when.dayofweek > 4) + np.cos(when.hour * np.pi / 12),
+        "when": 1.5 * (when.day_of_week > 4) + np.cos(when.hour * np.pi / 12),
         "pay": (pay - 2100) / 1100,
         "age": 1.5 * (age == 1),
         "place": np.random.default_rng(0).normal(size=120)[place] * 1.5,
@@ -232,7 +245,7 @@ def test_a_row_gets_one_answer_in_any_storage_and_any_company(public, tmp_path):
         np.testing.assert_allclose(model.predict_proba(rows), expected, rtol=1e-5)
     alone = [model.predict_proba(row)[0] for _, row in frame.iterrows()]
     np.testing.assert_allclose(alone, expected, rtol=1e-5)
-    with pytest.warns(UserWarning, match="'€5' of column 'pay', which count as gaps"):
+    with pytest.warns(UserWarning, match="gaps for the values '€5' of column 'pay'"):
         model.predict(frame.assign(pay="€5"))
     with pytest.raises(fedbound.InputError, match="does not have the day first"):
         model.predict(frame.assign(when="12/25/2023"))
