@@ -38,13 +38,14 @@ RAW_PAIRS = int(os.environ.get("FEDBOUND_HOSTILE", len(IN_A_RAW_TABLE)))
 UNREADABLE = {  # cells that no reading fits, which alone may cause a refusal
     "a word among moments",
     "the month first",
-    "a time among durations",
     "money with a decimal comma",
     "a date among numbers",
 }
 
 
-@pytest.mark.parametrize("number", range(RAW_PAIRS))
+@pytest.mark.parametrize(
+    "number", [pytest.param(k, marks=[pytest.mark.slow] * (k % 3 == 2)) for k in range(RAW_PAIRS)]
+)
 def test_dates_quantities_gaps_and_rare_values_are_held_to_the_same_rule(number, tmp_path):
     outcome = compare(case := raw_pair(number), tmp_path)
     assert case.attack in UNREADABLE or not isinstance(outcome, str), outcome
