@@ -20,7 +20,7 @@ from fedbound.sim.data.preprocessing import Preprocessing
 from fedbound.sim.data.reader import read_table
 from fedbound.sim.data.source import first, listed, quoted, require_no_gap
 from fedbound.sim.data.tables.column import Column
-from fedbound.sim.data.tables.features import UNDECLARED, encode
+from fedbound.sim.data.tables.features import UNDECLARED, UNREAD, encode
 from fedbound.sim.data.tables.marks import CellReader
 from fedbound.sim.data.tables.roles import Header
 from fedbound.sim.data.tables.table import Table
@@ -35,7 +35,7 @@ def new_rows(given: Any, steps: Preprocessing) -> NDArray[Any]:
     if not len(rows):
         raise InputError("there are no rows to predict for.")
     if steps.statistics is None:
-        return rows
+        return np.nan_to_num(rows) if steps.columns else rows
     scaling = steps.statistics.features
     if not steps.columns and rows.shape[1:] != (len(scaling.places),):
         raise InputError(f"{_ORIGIN} have shape {rows.shape}. Give {len(scaling.places)} columns.")
@@ -82,14 +82,14 @@ def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
             table.columns[place],
             table.where,
             is_category=feature.kind == "category",
-            may_lack=steps.missing == "impute",
+            may_lack=steps.missing != "refuse",
             known=feature if keeps_marks else feature.model_copy(update={"decimal": None}),
             converted=table.converted.get(table.names[place]),
         )
         _require_no_lost_category(column, feature.categories)
         columns.append(column)
     rows = table.rows
-    if table.separator and steps.missing != "impute":  # empty rows at the end are no rows
+    if table.separator and steps.missing == "refuse":  # empty rows at the end are no rows
         filled = np.any([~Column("", cells, table.where).gaps() for cells in table.columns], 0)
         rows = len(np.trim_zeros(filled, "b"))
     if not rows:
@@ -100,8 +100,8 @@ def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
     reader = CellReader(steps.decimal, table.separator, trained=True)
     features, _ = encode(columns, steps.decimal, table.separator, table.origin, notes, reader)
     for note in notes:
-        if note.startswith(UNDECLARED):
-            warnings.warn(note, stacklevel=1)
+        if note.startswith((UNDECLARED, UNREAD)):
+            warnings.warn(note.removeprefix("Warning: "), stacklevel=1)
     return features
 
 
