@@ -200,7 +200,7 @@ def _usage(model: StoredModel) -> list[str]:
     inputs = f"arrays with rows of shape {model.shape}"
     if steps.columns:
         inputs = f"a table with the columns {_listed([column.name for column in steps.columns])}"
-    gaps = "takes the column's mean, or no category" if steps.missing == "impute" else "is refused"
+    gaps = steps.fate_of_a_gap
     takes = f"{inputs}. A missing value {gaps}"
     gives = f"one of {_listed(model.classes)}" if model.classes else "a number"
     if text:

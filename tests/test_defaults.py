@@ -13,6 +13,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 import fedbound
 from fedbound.sim.config import recipe
 from fedbound.sim.config.file import parse_config
+from fedbound.sim.data.labels import uncommon
 
 from builders import digits, separable
 from stored_runs import assert_same_run, interrupted_after
@@ -46,7 +47,7 @@ def test_a_classifier_and_a_regression_come_near_scikit_learn():
     found = roc_auc_score(truths[0], ours.predictor.predict_proba(new)[:, 1])
     assert found > roc_auc_score(truths[0], best) - 0.01
     assert 2.99 < ours.privacy.epsilon <= 3
-    ours = fedbound.train(table.assign(y=amounts), "linear", label_column="y", target_epsilon=3)
+    ours = fedbound.train(table.assign(y=amounts), label_column="y", target_epsilon=3)
     best = LinearRegression().fit(plain, amounts).score(plain_new, truths[1])
     assert r2_score(truths[1], ours.predictor.predict(new)) > best - 0.01
 
@@ -181,3 +182,37 @@ def test_in_a_notebook_progress_is_one_plain_line_that_is_redrawn(monkeypatch, c
     shown = capsys.readouterr().err
     assert "\rSimulating rounds: 4 of 4 after" in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("seed", [None, 0], ids=["private", "simulation"])
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (range(18, 80), "linear"),
+        (range(12), "logistic"),
+        ([200, 404], "logistic"),
+        ([0.5, 2], "linear"),
+    ],
+    ids=str,
+)
+def test_the_labels_choose_the_model(tmp_path, values, kind, seed):
+    labels = np.random.default_rng(0).choice(values, 4000)
+    keys = {"target_epsilon": 3, "rounds": 2, "seed": seed, "progress": False}
+    trained = fedbound.train(frame(4000, label=labels), **keys)
+    assert f"Model: {kind}," in " ".join(trained.notes)
+    assert len(trained.class_names) == len(values) * (kind == "logistic")
+
+
+def test_one_user_moves_the_count_of_uncommon_labels_by_at_most_one():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        values = rng.integers(0, 30, rng.integers(2, 60)).astype(float)
+        assert uncommon(values) - uncommon(values[1:]) in (0, 1)
+
+
+def test_rows_with_no_user_train_with_a_warning_and_are_not_released(tmp_path):
+    with pytest.warns(UserWarning, match="each row is a client of its own"):
+        trained = fedbound.train(frame().drop(columns="user"), target_epsilon=3)
+    assert trained.scores["test_auc"] > 0.8
+    with pytest.raises(fedbound.InputError, match="does not name its users"):
+        fedbound.release(trained, tmp_path)

@@ -15,6 +15,7 @@ from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config, Model
 
 ROUNDS = 100
+_LINEAR = "logistic", "linear", "auto"
 _FEWEST_LAPS, _USUAL_COHORT = 5, 1000  # a user's rounds are at least 5 apart; more if users abound
 _MOST_BUFFERED = 2**26  # numbers that the noise keeps
 _USUAL_EPSILON = 3  # stands in for a budget that is not stated
@@ -58,14 +59,14 @@ def completed(config: Config, clients: int, parameters: int) -> Protocol:
         chosen |= {"noise": "banded", "min_separation": apart, "bands": bands}
 
     clip = _DEEP_CLIP
-    if kind in ("logistic", "linear", "mlp"):
+    if kind in (*_LINEAR, "mlp"):
         clip = _CLIP * (_noise(protocol, clients, parameters) / _USUAL_NOISE) ** -0.25
     chosen["local_lr"] /= protocol.local_steps
     travel = (protocol.local_lr or chosen["local_lr"]) * protocol.local_steps
     chosen["clip_norm"] = protocol.clip_norm or _rounded(clip * travel)
 
     step, eps = _LINEAR_STEP, _LINEAR_EPS * min(1, _LINEAR_SIZE / parameters) ** 0.25
-    if kind not in ("logistic", "linear"):
+    if kind not in _LINEAR:
         step = min(_LINEAR_STEP, _DEEP_STEP / math.sqrt(parameters))
         eps = _DEEP_EPS * chosen["clip_norm"] / math.sqrt(parameters)
     if not given & _OF_SERVER:

@@ -13,7 +13,7 @@ from fedbound.sim.config.section import AnyCase, Count, Number, Numeric, Section
 from fedbound.sim.noise.matrix import NoiseMatrix
 
 CONFIG_FORMAT = 1
-MODEL_KINDS = ("logistic", "mlp", "cnn", "resnet18", "linear")
+MODEL_KINDS = ("logistic", "mlp", "cnn", "resnet18", "linear", "auto")
 _TASKS = {"logistic": "classification", "linear": "regression"}
 
 
@@ -21,7 +21,8 @@ class Model(Section):
     kind: str = Field(
         default="logistic",
         description="`logistic`, `linear`, `mlp`, `cnn`, `resnet18`, or `file.py:factory`: see "
-        "[models](data.md#models)",
+        "[models](data.md#models). `auto` is either of the first two, as the labels show, and is "
+        "the default if any settings are [chosen](training.md#the-defaults)",
     )
     hidden: list[Annotated[int, Field(ge=1, le=16384), Numeric]] = Field(
         default=[64],
@@ -47,6 +48,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.task not in (None, self.stated_task) and "kind" not in self.model_fields_set:
+            vars(self)["kind"] = "linear"
         if self.task not in (None, self.stated_task):
             raise ValueError(f"{self.kind} is for {self.stated_task}; change kind, or remove task")
         return self
@@ -200,6 +203,9 @@ class Config(Section):
             raise ValueError("give exactly one of [data] and [objective]")
         if self.objective is not None and (lacking := self.protocol.open_keys):
             raise ValueError(f"protocol.{lacking[0]} is missing; add it")
+        model = self.model or Model()
+        if self.protocol.open_keys and "kind" not in model.model_fields_set:
+            vars(self)["model"] = model.model_copy(update={"kind": "auto"})
         if self.objective is not None and self.model is not None:
             raise ValueError("[model] goes with [data], not with [objective]; remove it")
         if self.objective is not None and self.engine == "vmap":

@@ -26,8 +26,13 @@ class Deal(NamedTuple):
     keys: by_name.Keys | None = None  # if each client has draws of its own
 
 
-def deal(source: Source, labels: NDArray[Any], spec: Data, seed: int, notes: list[str]) -> Deal:
-    """Named clients are held out, or hold out their rows, each by its own id."""
+def deal(
+    source: Source, labels: NDArray[Any], spec: Data, seed: int, notes: list[str], by_row: bool
+) -> Deal:
+    """Named clients are held out, or hold out their rows, each by its own id.
+
+    If nothing says who the clients are, `by_row` makes each row one.
+    """
     total = len(labels)
     rows = total - source.test_rows
     rng = generator(seed, 0, Purpose.PROBLEM)
@@ -56,6 +61,12 @@ def deal(source: Source, labels: NDArray[Any], spec: Data, seed: int, notes: lis
         )
         return _of_those_left(dealt, notes) if whole_users and len(held) else dealt
 
+    if source.clients is None and spec.clients is None and by_row:
+        spec = spec.model_copy(update={"clients": max(1, rows - round(share * rows))})
+        notes.append(
+            "Warning: the data does not name its users, so each row is a client of its own and the "
+            "model cannot be released. Name each row's user in data.client_column."
+        )
     if source.clients is None:
         dealt = _by_partition(labels[:rows], round(share * rows), spec, rng, notes)
     else:

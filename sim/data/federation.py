@@ -277,7 +277,7 @@ def _federation(
             "one-hot vector; a label for each token needs a module of your own."
         )
     split_seed = seed if spec.split_seed is None else spec.split_seed
-    dealt = deal(source, labels, spec, split_seed, notes)
+    dealt = deal(source, labels, spec, split_seed, notes, by_row=model.kind == "auto")
     train, owners, test, held = dealt.train, dealt.owners, dealt.test, dealt.validation
     # The digits stay in the order of their deal, on which every seeded run on them depends.
     train = train[np.lexsort((owners,) if spec.source == DIGITS else (train, owners))]

@@ -33,6 +33,7 @@ from fedbound.sim.errors import InputError
 IGNORED = -100  # torch's mark for a position without a label
 FEW_CLASSES = 100  # whole numbers with no more distinct values are never taken for measurements
 _SURELY_CLASSES = 20
+UNCOMMON = 0.03  # `auto` is a regression if this share of the labels is beyond so many values
 
 
 class Flat(NamedTuple):
@@ -116,6 +117,8 @@ def read_labels(
         regression = not survey.classes
     elif task is None and not (several and pa.types.is_integer(given.values.type)):
         regression = are_measurements(training.values)
+        if model.kind == "auto" and (values := _values(training.values)) is not None:
+            regression |= bool((values % 1).any()) or uncommon(values) > UNCOMMON * len(values)
     else:
         regression = task == "regression"
     if regression:
@@ -201,6 +204,15 @@ def are_measurements(cells: pa.ChunkedArray, fractions: float = 0.5) -> bool:
         return False
     many = len(np.unique(values)) > min(max(FEW_CLASSES, len(values) // 2), limits.CLASSES)
     return bool(many or np.mean(values != np.round(values)) > fractions)
+
+
+def uncommon(values: NDArray[np.float64]) -> int:
+    """Return how many of the numbers are none of the commonest few. Ages and prices have many.
+
+    One number more changes that by at most 1.
+    """
+    counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+    return int(np.sort(counts)[:-_SURELY_CLASSES].sum())
 
 
 def require_clear_task(flat: Flat, train_rows: int, owners: Integers | None) -> None:

@@ -35,7 +35,7 @@ from fedbound.sim.problems.objective import objective_problem
 from fedbound.sim.problems.scaling import scaled, warning_on_scales
 from fedbound.sim.problems.text import fit_text, is_text
 
-_DENSE = "logistic", "linear", "mlp"
+_DENSE = "logistic", "linear", "auto", "mlp"
 _SHAPE = "shape", "input_shape"
 _ON_SHAPES = "Features:", "Labels per row:"
 
@@ -119,7 +119,8 @@ def build_problem(
         problem.statistics_noise = statistics.noise_multiplier
     if statistics and statistics.label and statistics.label.spread:
         problem.loss_unit = statistics.label.spread[0] ** 2
-    size = f"Model: {model.kind}, with {len(problem.start):,} parameters to train"
+    kind = model.kind if model.is_own else problem.description.kind
+    size = f"Model: {kind}, with {len(problem.start):,} parameters to train"
     about_data = data.describe()
     if problem.description.text:  # which has tokens in place of features, in no fixed number
         about_data = [line for line in about_data if not line.startswith(_ON_SHAPES)]

@@ -29,8 +29,9 @@ def described(
         pixels=data.byte_images and problem.features.is_floating_point(),
         statistics=statistics,
     )
+    by_task = "logistic" if data.class_names else "linear"
     return Description(
-        kind="own" if model.is_own else model.kind,
+        kind="own" if model.is_own else by_task if model.kind == "auto" else model.kind,
         hidden=model.hidden if model.kind == "mlp" else [],
         preprocessing=steps,
         shape=() if text else tuple(problem.features.shape[1:]),  # the longest text is private

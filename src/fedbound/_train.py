@@ -113,7 +113,7 @@ class Trained:
 
 def train(
     data: Any,
-    model: "Module | str" = "logistic",
+    model: "Module | str | None" = None,
     *,
     loss: "Callable[..., Any] | str | None" = None,
     out: AnyPath | None = None,
@@ -131,7 +131,7 @@ def train(
             `(x, y, client)`; a dict of arrays with the keys of an .npz file; or a tokenizer's
             output with a `client` for each text, as docs/text.md describes.
         model: An `nn.Module`, of which a copy is trained, or a config's `model.kind`, such as
-            "mlp".
+            "mlp". By default it is "logistic", or "auto" if any settings are left to be chosen.
         loss: A function `loss(outputs, labels)`, or "file.py:name" for it, in place of
             cross-entropy or the squared error.
         out: A new folder in which to store the run. Without one, `report`, `release` and
@@ -152,13 +152,13 @@ def train(
     from fedbound.sim.store.folder import read_run
     from fedbound.sim.store.key_file import KEY_FILE
 
-    if not isinstance(model, str | torch.nn.Module):
+    if not isinstance(model, str | torch.nn.Module | None):
         raise InputError(f"model is a {type(model).__name__}. Give an nn.Module, or a kind's name.")
     users_loss = loss if callable(loss) else None
     stored = isinstance(data, str | os.PathLike)
     config = _config(
         source=os.fspath(data) if stored else "<data in memory>",
-        kind=model if isinstance(model, str) else f"<{type(model).__name__}>",
+        kind=model if isinstance(model, str | None) else f"<{type(model).__name__}>",
         settings=settings | {"loss": loss if users_loss is None else "<loss>"},
     )
     if out is not None:
@@ -217,8 +217,10 @@ def train(
     return trained
 
 
-def _config(source: str, kind: str, settings: Mapping[str, Any]) -> Config:
-    tables: dict[str, Any] = {"data": {"source": source}, "model": {"kind": kind}, "protocol": {}}
+def _config(source: str, kind: str | None, settings: Mapping[str, Any]) -> Config:
+    tables: dict[str, Any] = {"data": {"source": source}, "model": {}, "protocol": {}}
+    if kind is not None:
+        tables["model"]["kind"] = kind
     for key, value in settings.items():
         if key not in _TABLE_OF:
             close = difflib.get_close_matches(key, _TABLE_OF, n=1) or _TABLE_OF

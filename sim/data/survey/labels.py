@@ -9,9 +9,11 @@ from fedbound.sim.data.curator import Array
 from fedbound.sim.data.labels import (
     FEW_CLASSES,
     IGNORED,
+    UNCOMMON,
     Flat,
     are_measurements,
     plain_names,
+    uncommon,
     without_largest_user,
 )
 from fedbound.sim.data.names import classes, coded, is_number
@@ -21,10 +23,11 @@ from fedbound.sim.data.survey.poll import COMMON, Poll, in_order, shared_values
 _MOST_LOST = 0.05  # the share of the labels' support that may be expected to go unselected
 
 
-def vote_on_task(poll: Poll, labels: Flat) -> bool:
+def vote_on_task(poll: Poll, labels: Flat, by_spread: bool) -> bool:
     """Return whether the task is a regression, by each user's first label.
 
     It is one if clearly some of those are fractions, or if they are numbers that hardly repeat.
+    With `by_spread` it is also one if they take too many values to be classes, as ages do.
     """
     given, each = labels.cells, labels.per_row
     firsts = np.unique(poll.owners, return_index=True)[1] * each
@@ -35,15 +38,16 @@ def vote_on_task(poll: Poll, labels: Flat) -> bool:
 
     def rule(tally: Array, margin: float) -> bool:
         users = poll.stated_users
-        least = COMMON * users, min(max(FEW_CLASSES, users / 2), limits.CLASSES)
-        return bool((tally > np.maximum(least, margin)).any())
+        least = COMMON * users, min(max(FEW_CLASSES, users / 2), limits.CLASSES), UNCOMMON * users
+        return bool((tally > np.maximum(least[: len(tally)], margin)).any())
 
-    tallies = np.array([fractions, distinct], float)
-    regression = poll.vote("task", tallies, math.sqrt(2), rule, lambda _: "the task")
+    spread = [uncommon(values[codes])] * (by_spread and each == 1)
+    tallies = np.array([fractions, distinct, *spread], float)
+    regression = poll.vote("task", tallies, math.sqrt(len(tallies)), rule, lambda _: "the task")
     # One label of each user can mislead where users are few and have many. All the rows then tell,
     # but for those of the user with the most, so that one user does not cause a refusal.
     others, plainly = without_largest_user(poll.owners), regression
-    if each == 1 and len(others):
+    if each == 1 and len(others) and not (spread and regression):
         plainly = are_measurements(given.values.take(others), COMMON / 2)
     poll.unclear += ["the task"] * (plainly != regression)
     poll.suggested["task"] = "regression" if plainly else "classification"

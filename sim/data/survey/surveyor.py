@@ -83,7 +83,7 @@ def take_survey(
         poll, steps, columns, label, spec, model, given.separator, notes
     )
     task, classes = stated_task(given, spec, model), [*map(tidy, spec.classes or ())]
-    regression = vote_on_task(poll, labels) if task is None else task == "regression"
+    regression = task == "regression" if task else vote_on_task(poll, labels, model.kind == "auto")
     may_scale = budget.may_scale(spec, model, source.is_raw(regression))
     if not (may_scale or spec.missing == "impute"):
         steps.pop("statistics", None)  # which leaves its share to the classes
