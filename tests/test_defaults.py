@@ -14,6 +14,7 @@ import fedbound
 from fedbound.sim.config import recipe
 from fedbound.sim.config.file import parse_config
 from fedbound.sim.data.labels import uncommon
+from fedbound.sim.store.folder import read_run
 
 from builders import digits, separable
 from stored_runs import assert_same_run, interrupted_after
@@ -65,7 +66,7 @@ def test_the_run_prints_what_it_chose_and_its_config_has_it(tmp_path, capsys):
 
 def chosen(clients=5000, parameters=40, **keys):
     tables = {"data": {"source": "<rows>"}, "protocol": {"target_epsilon": 3} | keys}
-    return recipe.completed(parse_config(tables), clients, parameters)
+    return recipe.completed(parse_config(tables), clients, parameters, 1)
 
 
 def test_four_numbers_given_leave_the_algorithm_plain():
@@ -108,9 +109,18 @@ def test_the_choice_follows_the_noisy_count_and_not_the_rows(monkeypatch):
     """The count may be above the true number, and the turns are planned for it all the same."""
     monkeypatch.setattr("fedbound.sim.data.survey.surveyor.noisy_count", lambda *_: 1555)
     runs = [fedbound.train(frame(n), target_epsilon=3) for n in (1500, 1501)]
-    lines = {note for run in runs for note in run.notes if note.startswith("Chose")}
-    assert len(lines) == 1
-    assert "cohort_size = 311," in lines.pop()
+    assert all("cohort_size = 311," in " ".join(run.notes) for run in runs)
+
+
+def test_users_with_many_rows_get_a_shorter_clip_norm_by_a_noisy_release(tmp_path):
+    rows = frame(24_000, user=np.arange(24_000) // 16)
+    keys = {"target_epsilon": 3, "rounds": 2, "clients": 1500, "progress": False}
+    runs = [fedbound.train(t, **keys, out=tmp_path / n) for t, n in ((rows, "a"), (frame(), "b"))]
+    stored = [read_run(run.folder) for run in runs]
+    scales = [run.summary.survey.update_scale for run in stored]
+    assert scales == pytest.approx([0.25, 1], abs=0.08)
+    assert 0.25 not in scales
+    assert stored[0].config.protocol.clip_norm < 0.4 * stored[1].config.protocol.clip_norm
 
 
 def test_an_objective_still_needs_its_numbers():

@@ -46,7 +46,7 @@ def settled(config: Config, problem: Problem) -> Config:
     That is the settings that were left open, δ, the dtype, the statistics' noise, and the rounds
     that `max_epsilon` buys.
     """
-    protocol = completed(config, problem.stated_clients, len(problem.start))
+    protocol = completed(config, problem.stated_clients, len(problem.start), problem.update_scale)
     protocol = protocol.for_clients(problem.stated_clients)
     config = config.model_copy(update={"protocol": protocol})
     if config.data is not None and config.data.statistics_noise is None:

@@ -1,7 +1,7 @@
 """The settings of a run on data whose config leaves them open.
 
-They follow from the budget, the model's size and the stated N alone, so choosing them costs no
-privacy. The constants were chosen once, on public tables that docs/training.md lists.
+They follow from the budget, the model's size and what the survey released, so choosing them costs
+no further privacy. The constants were chosen once, on public tables that docs/training.md lists.
 """
 
 import math
@@ -21,6 +21,7 @@ _MOST_BUFFERED = 2**26  # numbers that the noise keeps
 _USUAL_EPSILON = 3  # stands in for a budget that is not stated
 # A dense model's clip norm is _CLIP where the noise is _USUAL_NOISE, and grows as the noise falls.
 _CLIP, _USUAL_NOISE, _NOISE_RANGE = 6.0, 0.003, (1e-4, 1.0)
+_SHORTEST = 0.15  # of one row's gradient, since a user's rows do not wholly cancel
 _DEEP_CLIP = 0.1  # so short that nearly every update is clipped, which Adam then scales back up
 # Adam's step for a linear model, and its eps for up to so many parameters. With so large an eps,
 # the noise on a weight that hardly matters is not blown up.
@@ -41,10 +42,11 @@ def sizes(protocol: Protocol, clients: int) -> tuple[int, int]:
     return rounds, protocol.cohort_size or max(1, clients // apart)
 
 
-def completed(config: Config, clients: int, parameters: int) -> Protocol:
+def completed(config: Config, clients: int, parameters: int, update_scale: float) -> Protocol:
     """Return the config's protocol, with every setting chosen that it leaves open.
 
     One that gives its rounds, cohort size, local step and clip norm is left as it is.
+    `update_scale` is the users' mean of 1/√rows: a mean of their gradients is that much shorter.
     """
     protocol, kind = config.protocol, (config.model or Model()).kind
     if not protocol.open_keys:
@@ -58,14 +60,14 @@ def completed(config: Config, clients: int, parameters: int) -> Protocol:
         bands = min(apart, max(2, _MOST_BUFFERED // (parameters * config.replicates)))
         chosen |= {"noise": "banded", "min_separation": apart, "bands": bands}
 
-    clip = _DEEP_CLIP
+    clip, shorter = _DEEP_CLIP, min(max(update_scale, _SHORTEST), 1)
     if kind in (*_LINEAR, "mlp"):
-        clip = _CLIP * (_noise(protocol, clients, parameters) / _USUAL_NOISE) ** -0.25
+        clip = shorter * _CLIP * (_noise(protocol, clients, parameters) / _USUAL_NOISE) ** -0.25
     chosen["local_lr"] /= protocol.local_steps
     travel = (protocol.local_lr or chosen["local_lr"]) * protocol.local_steps
     chosen["clip_norm"] = protocol.clip_norm or _rounded(clip * travel)
 
-    step, eps = _LINEAR_STEP, _LINEAR_EPS * min(1, _LINEAR_SIZE / parameters) ** 0.25
+    step, eps = _LINEAR_STEP, shorter * _LINEAR_EPS * min(1, _LINEAR_SIZE / parameters) ** 0.25
     if kind not in _LINEAR:
         step = min(_LINEAR_STEP, _DEEP_STEP / math.sqrt(parameters))
         eps = _DEEP_EPS * chosen["clip_norm"] / math.sqrt(parameters)

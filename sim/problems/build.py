@@ -113,7 +113,9 @@ def build_problem(
     if config.on_own_data and not (takes_ids or (statistics and statistics.features.spread)):
         data = data.with_notes(*warning_on_scales(data, model))
     problem.survey, problem.absent_clients = data.survey, data.unlabelled_users
+    problem.update_scale = float((data.counts**-0.5).mean())
     if data.survey is not None:
+        problem.update_scale = data.survey.update_scale
         problem.statistics_noise = data.survey.noise_multiplier
     elif statistics and (statistics.noise_multiplier or config.data.statistics_noise == 0):
         problem.statistics_noise = statistics.noise_multiplier

@@ -115,8 +115,9 @@ def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bo
         )
 
     pilot, forecasts = Pilot(configs[0], clients), []
-    size = len(next(pilot.folds(configs[0])).most.start) if configs[0].protocol.open_keys else 0
-    protocols = (completed(config, pilot.clients, size) for config in configs)
+    like = next(pilot.folds(configs[0])).most if configs[0].protocol.open_keys else None
+    sizes = (len(like.start), like.update_scale) if like else (1, 1)
+    protocols = (completed(config, pilot.clients, *sizes) for config in configs)
     configs = [
         config.model_copy(update={"protocol": protocol.for_clients(pilot.clients)})
         for config, protocol in zip(configs, protocols, strict=True)

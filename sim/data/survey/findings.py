@@ -21,3 +21,4 @@ class Survey(Public):
     classes: list[str] = Field(default_factory=list)  # none for a regression
     label_decimal: Literal[".", ","] | None = None
     scales: bool = False
+    update_scale: float = 1  # the users' mean of 1/√rows, if the clip norm is to be chosen

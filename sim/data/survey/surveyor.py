@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from fedbound.sim.algorithm.draws import Purpose
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.config.data import Data
@@ -37,6 +39,7 @@ _WEIGHTS = {
     "classes": 3,
     "statistics": 14,
 }
+_ROWS_WEIGHT = 0.3  # of a first step, which is taken only beside others
 # Users for each unit of σ·√columns, beyond which more gain little: by the most demanding step.
 _AMPLE = {"statistics": 700, "classes": 400, "categories": 400, "": 40}
 _STRAINED = 7  # with this many times fewer, the survey takes more than its usual share
@@ -77,7 +80,13 @@ def take_survey(
     curator = Curator(sigma, rng) if sigma else None
     selections = len(steps.keys() & {"categories", "classes"}) * bool(sigma)
     delta = budget.SELECTION_SHARE * protocol.for_clients(clients).delta * bool(selections)
+    asks_for_rows = "clip_norm" in protocol.open_keys and not model.is_own
+    steps = ({"rows": _ROWS_WEIGHT} if asks_for_rows else {}) | steps
     poll = Poll(owners, users, curator, steps, delta / max(selections, 1))
+    update_scale = 1.0
+    if curator and asks_for_rows:  # each user adds at most 1
+        exact_sum = np.sum(np.bincount(owners) ** -0.5, keepdims=True)
+        update_scale = curator.release(exact_sum, 1, poll.share("rows"))[0].item() / users
 
     features, label_decimal = _ask_of_columns(
         poll, steps, columns, label, spec, model, given.separator, notes
@@ -109,6 +118,7 @@ def take_survey(
             "classes": classes,
             "label_decimal": label_decimal,
             "scales": scales,
+            "update_scale": update_scale,
         }
     )
 
