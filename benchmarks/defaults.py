@@ -80,7 +80,7 @@ def compare(table: Table) -> str:
     features, labels = frame.drop(columns=["user", table.label]), frame[table.label]
     numbers = features.select_dtypes("number")
     standard = ((numbers - numbers[trains].mean()) / numbers[trains].std()).fillna(0)
-    x = pd.get_dummies(features.assign(**standard)).to_numpy(float)
+    x = pd.get_dummies(standard.join(features.drop(columns=numbers.columns))).to_numpy(float)
     two_classes = labels.nunique() == 2
     centre, spread = (0, 1) if two_classes else (labels[trains].mean(), labels[trains].std())
     y = (labels == labels.max() if two_classes else (labels - centre) / spread).to_numpy(float)

@@ -192,11 +192,11 @@ class RandomDraws(Draws):
         self.replicates = replicates
 
     def cohort(self, t: int) -> Cohort:
-        rng, size = self._generator(t, Purpose.COHORT), self.method.cohort_size
         samples = self.samples(t, Purpose.BATCHES)
         if self.method.seated:
-            clients, present = self._of_those_due(t, rng)
+            clients, present = self._of_those_due(t)
             return Cohort(clients, present, samples(0, clients))
+        rng, size = self._generator(t, Purpose.COHORT), self.method.cohort_size
         if self.method.cohorts == "replacement":  # one drawn twice trains once
             draws = rng.multinomial(size, self.odds, self.replicates)
             clients = np.argsort(draws == 0, 1, stable=True)[:, :size]
@@ -244,14 +244,14 @@ class RandomDraws(Draws):
 
         return own
 
-    def _of_those_due(self, t: int, rng: np.random.Generator) -> tuple[Indices, NDArray[np.bool_]]:
+    def _of_those_due(self, t: int) -> tuple[Indices, NDArray[np.bool_]]:
         """Return the slots, and which are present: all who are due, or a group's Poisson sample."""
-        method, due, rate = self.method, self.seating.due(t), 1.0
-        if method.cohorts == "groups":
-            rate = method.separation * method.cohort_size / self.problem.stated_clients
-        if not len(due):
-            due, rate = np.zeros(1, np.int64), 0
-        joins = rng.random((self.replicates, len(due))) < rate
+        method, due = self.method, self.seating.due(t)
+        if method.cohorts != "groups" or not len(due):  # an empty cohort has one absent slot
+            slots = np.tile(due if len(due) else 0, (self.replicates, 1))
+            return slots, np.full(slots.shape, bool(len(due)))
+        rate = method.separation * method.cohort_size / self.problem.stated_clients
+        joins = self._generator(t, Purpose.COHORT).random((self.replicates, len(due))) < rate
         slots = np.argsort(~joins, 1, stable=True)[:, : max(1, joins.sum(1).max())]
         return due[slots], np.take_along_axis(joins, slots, 1)
 

@@ -13,12 +13,15 @@ from fedbound.sim.errors import InputError
 
 _GROUPED = re.compile(r"[0-9]{1,3}([,. '][0-9]{3})+")
 _ROUNDED = re.compile(r"[0-9][.,][0-9]+[eE]\+[0-9]{2}")  # as a spreadsheet saves a long id
+_PLAIN = re.compile(r"0|[1-9][0-9]{0,17}")
 _CURE = "or, if each spelling is a user of its own, set data.exact_ids = true."
 
 
 def with_one_id_each(clients: Coded, origin: str, notes: list[str]) -> Coded:
     """Respell each id by its own text alone, and refuse ids that may be one user or two."""
     names, codes = clients
+    if all(map(_PLAIN.fullmatch, names)):  # which have no other spelling
+        return clients
     if rounded := next(filter(_ROUNDED.fullmatch, names), None):
         raise InputError(
             f"{origin}: the client id {quoted(rounded)} has been rounded, so it may stand for "

@@ -20,7 +20,8 @@ from fedbound.sim.data.tables.marks import CellReader
 MOST_UNITS = 3  # a column with more holds codes or addresses, such as 12A, and no measurements
 
 _NUMBER = r"(?:(?:\d{1,3}(?:[\p{Zs}'’]\d{3})+|\d+)(?:[.,]\d+)*|[.,]\d+)(?:e[-+]?\d{1,2})?"
-_UNIT = r"(?:[\pL%‰°\p{Sc}/][\pL%°/²³. ]{0,15}?)??"
+_UNIT = r"(?:[\pL%‰°\p{Sc}/][\pL%°/²³. ]*?)??"
+_LONGEST_UNIT = 16  # as a count in the pattern, this would make it very slow to compile
 _OPENING = r"[<>]=?|[≤≥~]|under|over|below|above|up to|at least|(?:less|more|fewer) than"
 _CLOSING = r"\+|plus|(?:or|and|&) (?:more|over|above|older|up|less|fewer|under|below|younger)"
 _CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf"
@@ -67,6 +68,8 @@ def read_quantities(cells: pa.ChunkedArray) -> Quantities:
     minus = numerals.matches(parts["sign"], "[-−]") | has["late_sign"]
     falls = np.asarray(pc.less(high, low)) & ~minus | numerals.matches(parts["high"], r"^0\d\d")
     fits &= ~(has["high"] & falls)
+    for name in "unit", "high_unit", "last_unit":
+        fits &= np.asarray(pc.utf8_length(parts[name])) <= _LONGEST_UNIT
     written = (parts[name] for name in ("currency", "unit", "high_unit", "last_unit"))
     spelt = pc.binary_join_element_wise(*written, "|").dictionary_encode()
     units = [unit_name(*each.split("|")) for each in spelt.dictionary.to_pylist()]
