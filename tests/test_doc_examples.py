@@ -83,6 +83,10 @@ def test_python(page, tmp_path, monkeypatch):
         "proofs.md": lambda: names["proof"].ratio == pytest.approx(0.54036, rel=1e-4),
         "worst-cases.md": lambda: names["worst"].ratio == pytest.approx(1 / 18, rel=1e-3),
         "data.md": lambda: (names["guesses"] == names["y"]).float().mean() > 0.75,
+        "training.md": lambda: (
+            names["trained"].scores["test_auc"] > 0.9
+            and (names["public"] / "privacy.json").exists()
+        ),
         "convergence.md": lambda: (
             names["predicted"].grad_sq.total[-1] == pytest.approx(names["predicted"].floor.total)
         ),

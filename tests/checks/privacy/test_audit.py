@@ -134,6 +134,7 @@ def aggregation(fault, clip_norm=0.5, sigma=1.0):
         ("zero divided by zero", "opposes"),
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_mechanism_is_flagged(fault, probe):
     trials = 8000 if fault == "noise 20% low" else 3000
     found = fedbound.audit(aggregation(fault), clip_norm=0.5, noise_multiplier=1, trials=trials)

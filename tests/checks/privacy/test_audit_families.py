@@ -144,6 +144,7 @@ def clipping_to(factor):
         (Fault(Sums.__init__, SCALE, f"{SCALE} / (1 + bool(method.blur.lam))", ""), "BLUR)"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_that_needs_one_of_the_simulators_options_is_flagged(fault, probe):
     with planted(fault):
         found = fedbound.audit(**CLAIM, trials=1000)
