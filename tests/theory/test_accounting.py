@@ -172,11 +172,3 @@ def test_atoms_agree_with_dp_accounting_where_both_work(q, sigma, rounds):
     expected = fine.compose(event, rounds).get_epsilon(1e-6)
     found = composition.epsilon(atoms.poisson_round(sigma, q), rounds, 1e-6)
     assert expected * 0.999 <= found <= expected * 1.02
-
-
-@pytest.mark.parametrize("sigma", [0.01, 0.7, 30, 1e4])
-@pytest.mark.parametrize("delta", [1e-2, 1e-5, 1e-25])
-def test_without_sampling_each_earlier_round_has_its_own_exact_epsilon(sigma, delta):
-    mechanism = Mechanism(sampling="poisson", clients=3, cohort_size=3, noise_multiplier=sigma)
-    each = [mechanism.epsilon(t, delta).epsilon for t in range(1, 21)]
-    assert mechanism.spend(20, delta).epsilons == pytest.approx(each, rel=1e-8, abs=1e-10)

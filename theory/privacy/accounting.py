@@ -16,7 +16,6 @@ import numpy as np
 from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss
 from numpy.typing import NDArray
-from scipy.special import log_ndtr
 
 from fedbound.theory.privacy import atoms, composition, privacy_loss
 
@@ -27,7 +26,6 @@ _FFT_ROUNDING = 1e-14  # taken off δ for each round
 _LEAST_SPARE = 2e-16  # any less is lost in the rounding, and the tails are then never cut
 _GRID_POINTS = 100_000
 _GRID_POINTS_BY_ROUND = 10_000  # the earlier rounds take hundreds of compositions
-_HALVINGS = 50
 _COARSEST_GRID = 50.0  # beyond this, they too get the full number of points
 # Above the rounding of one round's Rényi divergence, which could otherwise come out as 0.
 _RDP_ROUNDING = 1e-14
@@ -118,10 +116,8 @@ class Mechanism:
         turn_of_round = np.arange(rounds) // self.separation + 1
         rounds = self.turns(rounds)
         marks = _accounted_rounds(rounds)
-        if last == inf:
-            earlier = [inf] * (len(marks) - 1)
-        elif accountant != "PLD":
-            earlier = _gaussian_epsilons([self._together(t) for t in marks[:-1]], delta, last)
+        if accountant != "PLD":
+            earlier = [self._unsampled(t, delta) if last < inf else inf for t in marks[:-1]]
         elif self._fft_share(rounds, delta) == 1:
             earlier = self._by_fft(marks[:-1], delta, rounds, last)
         else:
@@ -276,18 +272,6 @@ def _gaussian_epsilon(sigma: float, delta: float) -> float:
     exact = dp.get_epsilon_gaussian(sigma, delta)
     # The root finder can stop on either side of the root.
     return float(exact and exact * (1 + 1e-9) + 2e-12)
-
-
-@np.errstate(all="ignore")  # a comparison with NaN is false, which keeps the upper end
-def _gaussian_epsilons(sigmas: list[float], delta: float, most: float) -> list[float]:
-    """Return many Gaussian mechanisms' ε at once, from above, given one that holds for all."""
-    mu, low, high = 1 / np.array(sigmas), np.zeros(len(sigmas)), np.full(len(sigmas), most)
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        over, under = (log_ndtr(side * mu / 2 - middle / mu) for side in (1, -1))
-        holds = over + np.log(-np.expm1(middle + under - over)) <= log(delta)
-        low, high = np.where(holds, low, middle), np.where(holds, middle, high)
-    return np.minimum(high * (1 + 1e-9) + 2e-12, most).tolist()
 
 
 def _spare(rounds: int, delta: float) -> float:
