@@ -226,3 +226,10 @@ def test_rows_with_no_user_train_with_a_warning_and_are_not_released(tmp_path):
     assert trained.scores["test_auc"] > 0.8
     with pytest.raises(fedbound.InputError, match="does not name its users"):
         fedbound.release(trained, tmp_path)
+
+
+def test_a_text_model_takes_a_shorter_step():
+    tables = {"data": {"source": "<rows>"}, "model": {"kind": "<module>"}}
+    config = parse_config(tables | {"protocol": {"target_epsilon": 3}})
+    steps = [recipe.completed(config, 5000, 10**4, 1, text).server_lr for text in (False, True)]
+    assert steps == [0.03, 0.01]

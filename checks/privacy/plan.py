@@ -46,7 +46,8 @@ def settled(config: Config, problem: Problem) -> Config:
     That is the settings that were left open, δ, the dtype, the statistics' noise, and the rounds
     that `max_epsilon` buys.
     """
-    protocol = completed(config, problem.stated_clients, len(problem.start), problem.update_scale)
+    of_model = len(problem.start), problem.update_scale, problem.reads_text
+    protocol = completed(config, problem.stated_clients, *of_model)
     protocol = protocol.for_clients(problem.stated_clients)
     config = config.model_copy(update={"protocol": protocol})
     if config.data is not None and config.data.statistics_noise is None:

@@ -157,6 +157,7 @@ class Problem(ABC):
     survey: Surveyed | None = None  # what a private run has released of its data's layout
     statistics_noise: float | None = None  # of the Gaussian releases before the first round
     update_scale = 1.0  # how much shorter a usual client's gradient is than one row's
+    reads_text = False
     absent_clients = 0  # users who may be drawn, but have no row to train on
 
     @property

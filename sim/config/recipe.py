@@ -26,7 +26,8 @@ _DEEP_CLIP = 0.1  # so short that nearly every update is clipped, which Adam the
 # Adam's step for a linear model, and its eps for up to so many parameters. With so large an eps,
 # the noise on a weight that hardly matters is not blown up.
 _LINEAR_STEP, _LINEAR_EPS, _LINEAR_SIZE = 0.4, 0.15, 50
-_DEEP_STEP = 3  # the length of a step that moves every weight in full
+# The length of a step that moves every weight in full. A text model is usually pretrained.
+_DEEP_STEP, _TEXT_STEP = 3, 1
 _DEEP_EPS = 0.03  # of the size of an entry of a clipped update
 # A key that is given takes its whole part out of the recipe's hands.
 _OF_COHORTS = {*Correlation.model_fields, "sampling", "cohorts", "noise_at"}
@@ -42,7 +43,9 @@ def sizes(protocol: Protocol, clients: int) -> tuple[int, int]:
     return rounds, protocol.cohort_size or max(1, clients // apart)
 
 
-def completed(config: Config, clients: int, parameters: int, update_scale: float) -> Protocol:
+def completed(
+    config: Config, clients: int, parameters: int, update_scale: float, reads_text: bool = False
+) -> Protocol:
     """Return the config's protocol, with every setting chosen that it leaves open.
 
     One that gives its rounds, cohort size, local step and clip norm is left as it is.
@@ -69,7 +72,7 @@ def completed(config: Config, clients: int, parameters: int, update_scale: float
 
     step, eps = _LINEAR_STEP, shorter * _LINEAR_EPS * min(1, _LINEAR_SIZE / parameters) ** 0.25
     if kind not in _LINEAR:
-        step = min(_LINEAR_STEP, _DEEP_STEP / math.sqrt(parameters))
+        step = min(_LINEAR_STEP, (_TEXT_STEP if reads_text else _DEEP_STEP) / math.sqrt(parameters))
         eps = _DEEP_EPS * chosen["clip_norm"] / math.sqrt(parameters)
     if not given & _OF_SERVER:
         chosen |= {"server_optimizer": "adam", "server_lr": _rounded(step)}

@@ -113,6 +113,7 @@ def build_problem(
     if config.on_own_data and not (takes_ids or (statistics and statistics.features.spread)):
         data = data.with_notes(*warning_on_scales(data, model))
     problem.survey, problem.absent_clients = data.survey, data.unlabelled_users
+    problem.reads_text = problem.description.text is not None
     problem.update_scale = float((data.counts**-0.5).mean())
     if data.survey is not None:
         problem.update_scale = data.survey.update_scale
