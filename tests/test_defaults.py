@@ -233,3 +233,15 @@ def test_a_text_model_takes_a_shorter_step():
     config = parse_config(tables | {"protocol": {"target_epsilon": 3}})
     steps = [recipe.completed(config, 5000, 10**4, 1, text).server_lr for text in (False, True)]
     assert steps == [0.03, 0.01]
+
+
+@pytest.mark.parametrize("seed", [None, 0], ids=["private", "simulation"])
+def test_many_numbered_classes_are_never_silently_a_regression(seed):
+    labels = np.arange(6000) % 26
+    keys = {"target_epsilon": 8, "rounds": 2, "seed": seed, "progress": False}
+    arrays = np.random.default_rng(0).normal(size=(6000, 3)), labels + 1, np.arange(6000)
+    for data in frame(6000, label=labels), arrays:
+        with pytest.raises(fedbound.InputError, match="may be measurements or classes"):
+            fedbound.train(data, **keys)
+    assert len(fedbound.train(arrays, task="classification", **keys).class_names) == 26
+    assert fedbound.train(arrays, task="regression", **keys).class_names == []

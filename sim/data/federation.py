@@ -262,8 +262,9 @@ def _federation(
         voters = np.unique(source.clients.codes[: source.train_rows], return_inverse=True)[1]
     task = stated_task(source.labels, spec, model)
     flat = flat_labels(source.labels, task != "regression", voters, notes)
-    if isinstance(source.features, list) and model.kind == "mlp" and task is None:
-        require_clear_task(flat, source.train_rows, voters)
+    mlp_on_table = isinstance(source.features, list) and model.kind == "mlp"
+    if task is None and (mlp_on_table or model.kind == "auto"):
+        require_clear_task(flat, source.train_rows, voters, model.kind)
     source = replace(source, tasks_to_scale=tasks_to_scale(source, spec, model, voters))
     if surveyor is not None and voters is not None:
         survey = surveyor(source, flat, voters, notes)

@@ -215,10 +215,12 @@ def uncommon(values: NDArray[np.float64]) -> int:
     return int(np.sort(counts)[:-_SURELY_CLASSES].sum())
 
 
-def require_clear_task(flat: Flat, train_rows: int, owners: Integers | None) -> None:
-    """Refuse whole numbers, such as ages or prices, that are too many to be surely classes.
+def require_clear_task(flat: Flat, train_rows: int, owners: Integers | None, kind: str) -> None:
+    """Refuse many whole numbers, if this kind of model might take them for the wrong task.
 
-    They are classes if they number things from 0 or 1. A private run gives the rows' `owners`.
+    An `mlp` takes them for classes, which is clear only if they number things from 0 or 1. `auto`
+    takes them for measurements, which is clear only if they do not, as ages and prices do not.
+    A private run gives the rows' `owners`.
     """
     rows = np.arange(train_rows) if owners is None else without_largest_user(owners)
     if (
@@ -229,7 +231,10 @@ def require_clear_task(flat: Flat, train_rows: int, owners: Integers | None) -> 
         return
     distinct = np.unique(values) if (values := _values(cells)) is not None else np.empty(0)
     count = len(distinct)
-    if count > _SURELY_CLASSES and not 0 <= distinct[0] <= distinct[-1] <= 1.1 * count:
+    if count <= _SURELY_CLASSES:
+        return
+    are_numbering = 0 <= distinct[0] <= distinct[-1] <= 1.1 * count
+    if are_numbering == (kind == "auto"):
         raise InputError(
             f"{flat.cells.where(0)}: the labels are {count:,} whole numbers from "
             f"{distinct[0]:.15g} to {distinct[-1]:.15g}, which may be measurements or classes. Set "
