@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.noise.matrix import NoiseMatrix
 from fedbound.theory.privacy.accounting import Mechanism
 from fedbound.theory.privacy.sensitivity import squared_sensitivities
@@ -26,6 +27,11 @@ class Participation(NamedTuple):
     separation: int
     most: int | None
     remembers: bool = False
+
+    @classmethod
+    def of(cls, protocol: Protocol, remembers: bool) -> "Participation":
+        """Return what a config says, for where no method has been built from it."""
+        return cls(protocol.sampler, protocol.separation, protocol.max_participations, remembers)
 
     def accounted(self, sampled: Mechanism, matrix: NoiseMatrix | None, rounds: int) -> Mechanism:
         """Return the mechanism, which is given as for independent noise and uniform cohorts.

@@ -108,5 +108,5 @@ def _mechanism(config: Config, summary: Summary, sigma: float, remembers: bool) 
         noise_multiplier=sigma,
         statistics_noise=math.inf if summary.statistics_noise is None else summary.statistics_noise,
     )
-    limits = protocol.sampler, protocol.separation, protocol.max_participations, remembers
-    return Participation(*limits).accounted(sampled, protocol.matrix(), protocol.rounds)
+    participation = Participation.of(protocol, remembers)
+    return participation.accounted(sampled, protocol.matrix(), protocol.rounds)

@@ -16,7 +16,7 @@ from fedbound.sim.config.run import Config, Model
 
 ROUNDS = 100
 _LINEAR = "logistic", "linear", "auto"
-_FEWEST_LAPS, _USUAL_COHORT = 5, 1000  # a user's rounds are at least 5 apart; more if users abound
+_LEAST_SEPARATION, _USUAL_COHORT = 5, 1000  # a user's rounds are further apart if users abound
 _MOST_BUFFERED = 2**26  # numbers that the noise keeps
 _USUAL_EPSILON = 3  # stands in for a budget that is not stated
 # A dense model's clip norm is _CLIP where the noise is _USUAL_NOISE, and grows as the noise falls.
@@ -37,7 +37,7 @@ _OF_SERVER = {"server_optimizer", "server_momentum", "algorithm", "local_lr"}
 def sizes(protocol: Protocol, clients: int) -> tuple[int, int]:
     """Return the rounds and the cohort's size, as given or else as chosen."""
     rounds = protocol.rounds or ROUNDS
-    apart = min(max(_FEWEST_LAPS, clients // _USUAL_COHORT), rounds)
+    apart = min(max(_LEAST_SEPARATION, clients // _USUAL_COHORT), rounds)
     # A cohort of all the users could be more than there are, since N is a noisy count.
     apart = max(apart, 2, protocol.separation, -(-rounds // protocol.participations(rounds)))
     return rounds, protocol.cohort_size or max(1, clients // apart)

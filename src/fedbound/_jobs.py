@@ -47,13 +47,11 @@ def simulate(
     folder: Path,
     progress: bool,
     resume: bool = False,
-    keeps_model: bool = True,
     tells_choice: bool = False,
 ) -> Tensor:
     """An accounted run into `folder`, or with `resume` the rest of the one that is there.
 
-    `keeps_model` also stores what `release` needs. `tells_choice` prints the settings that were
-    chosen, even without `progress`.
+    `tells_choice` prints the settings that were chosen, even without `progress`.
     Returns the final models. Raises FolderBusy, Diverged or another InputError.
     """
     earlier, started = None, resume and (folder / "summary.json").exists()
@@ -69,8 +67,7 @@ def simulate(
             if earlier and earlier.finished:
                 if not overlay_file(folder).exists():
                     overlay.write_overlay(folder)
-                if keeps_model:
-                    write_model(folder, config, problem, earlier.state.x)
+                write_model(folder, config, problem, earlier.state.x)
                 return earlier.state.x
         chosen = earlier.config if earlier else paced(config, problem)
         plan = AccountedRun(chosen, problem, earlier.secret if earlier else None)
@@ -110,8 +107,7 @@ def simulate(
         with bar("Simulating rounds", rounds, progress, done) as shown:
             final = record_run(plan.config, plan.run, extra, folder, accounting, shown, earlier)
         overlay.write_overlay(folder)
-        if keeps_model:
-            write_model(folder, config, problem, final)
+        write_model(folder, config, problem, final)
         return final
 
 

@@ -152,8 +152,8 @@ def privacy(
         cohort_size=protocol.cohort_size,
         noise_multiplier=protocol.noise_multiplier or 0.0,
     )
-    limits = protocol.sampler, protocol.separation, protocol.max_participations, client_state
-    mechanism = Participation(*limits).accounted(mechanism, protocol.matrix(), protocol.rounds)
+    participation = Participation.of(protocol, client_state)
+    mechanism = participation.accounted(mechanism, protocol.matrix(), protocol.rounds)
     mechanism = meeting_target(mechanism, protocol)
     spent = mechanism.epsilon(protocol.rounds, protocol.delta)
     return Privacy(

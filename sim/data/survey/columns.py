@@ -20,6 +20,7 @@ from fedbound.sim.data.source import Coded, Flags, Integers, first, listed, quot
 from fedbound.sim.data.survey.poll import COMMON, Poll, require_several, shared_values, support
 from fedbound.sim.data.tables import numerals
 from fedbound.sim.data.tables.cells import (
+    DECIMAL_MARKS,
     NONE,
     NOTABLE_GAPS,
     Cell,
@@ -43,7 +44,6 @@ _SEQUENCE_SENSITIVITY = 3 - _IN_SEQUENCE  # a new user can follow one user, and 
 _ORDER = "the order of day and month"
 _MOST_ROWS = 1_000  # of one user, that count towards the table's size
 _KINDS = ["number", "category", "quantity", "date", "datetime", "time", "duration"]
-_MARKS: dict[int, str] = {Cell.POINT: ".", Cell.COMMA: ","}
 
 
 def holds_plain_numbers(column: Column, owners: Integers, mark: str | None) -> bool:
@@ -120,14 +120,19 @@ class ColumnSurvey:
             for column, (_, empty, mark, _, _) in zip(asked, exact, strict=True):
                 kind = f"the type of {quoted(column.name)}" * (column is not label)
                 kind *= column.known is None
-                marks = "the decimal mark" * (_MARKS.get(mark) == unusual and not spec.decimal)
+                marks = "the decimal mark" * (
+                    DECIMAL_MARKS.get(mark) == unusual and not spec.decimal
+                )
                 order = _ORDER * (spec.day_first is None and column is not label)
                 named.append([kind, kind * (not (empty and fills)), marks, order, ""])
             return named
 
         answers = poll.vote("types", tallies, math.sqrt(len(asked)), rule, subjects)
         kinds, empties, marks, orders, gaps = map(list, zip(*answers, strict=True))
-        marks, orders = [*map(_MARKS.get, marks)], day_first_by_column(orders, spec.day_first)
+        marks, orders = (
+            [*map(DECIMAL_MARKS.get, marks)],
+            day_first_by_column(orders, spec.day_first),
+        )
         common = min(found) if len(found := set(filter(None, marks))) == 1 else None
         if "the decimal mark" in poll.unclear:
             poll.suggested["decimal"] = unusual

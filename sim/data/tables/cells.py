@@ -37,6 +37,9 @@ class Cell(IntEnum):
     MONTH_FIRST = 12
 
 
+DECIMAL_MARKS: dict[int, str] = {Cell.POINT: ".", Cell.COMMA: ","}
+
+
 def cell_types(column: Column) -> Integers:
     """Return [3, rows] for a trimmed column: each cell's type, and two traits or NONE.
 

@@ -13,6 +13,7 @@ from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import quoted
 from fedbound.sim.data.tables import numerals
 from fedbound.sim.data.tables.cells import (
+    DECIMAL_MARKS,
     NONE,
     NOTABLE_GAPS,
     Cell,
@@ -49,7 +50,7 @@ def laid_out(columns: list[Column], spec: Data, flags: bool, notes: list[str]) -
     marks = either(tally, 0, Cell.POINT, Cell.COMMA).tolist()
     firsts, kept = day_first_by_column(orders, spec.day_first), []
     for k, (column, kind) in enumerate(zip(columns, kinds_of(tally, 0), strict=True)):
-        known, mark = column.known, {Cell.POINT: ".", Cell.COMMA: ","}.get(marks[k])
+        known, mark = column.known, DECIMAL_MARKS.get(marks[k])
         if known is None and kind == "quantity" and _has_only_strays(column, tally[k]):
             kind, known = "number", Feature(name=column.name) if tally[k, Cell.QUANTITY] else None
         elif known is None and kind == "quantity":
