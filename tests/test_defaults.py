@@ -160,6 +160,7 @@ def trained():
 def test_the_result_has_a_short_form_and_a_plot(trained):
     assert len(repr(trained).splitlines()) == 3
     assert trained.privacy.in_words in repr(trained)
+    assert trained.plot()._repr_png_().startswith(b"\x89PNG")  # which a notebook asks for
     drawn = trained.plot().axes[0].lines[0].get_ydata()
     assert drawn.tolist() == pytest.approx(trained.rounds["loss"].dropna().tolist())
 

@@ -113,6 +113,17 @@ def freeze_layout(figure: Figure) -> None:
         figure.set_layout_engine(None)
 
 
+def shown_in_notebooks(figure: Figure) -> Figure:
+    """Let a notebook draw the figure, which it does by itself only once pyplot has drawn one."""
+
+    def as_png() -> bytes:
+        figure.savefig(image := io.BytesIO(), format="png")
+        return image.getvalue()
+
+    vars(figure)["_repr_png_"] = as_png
+    return figure
+
+
 def data_uri(figure: Figure) -> str:
     freeze_layout(figure)
     image = io.BytesIO()

@@ -90,13 +90,14 @@ class Trained:
 
     def plot(self) -> "Figure":
         """Draw the loss, the gradient's norm and the test accuracy by round. It is not private."""
+        from fedbound.analysis.figures.plotting import shown_in_notebooks
         from fedbound.analysis.figures.run import training_figure
         from fedbound.sim.store.folder import read_run
 
         drawn = training_figure(read_run(folder_of(self)))
         if drawn.figure is None:
             raise InputError(drawn.caption)
-        return drawn.figure
+        return shown_in_notebooks(drawn.figure)
 
     @property
     def model(self) -> "Module":
