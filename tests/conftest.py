@@ -3,6 +3,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from stand_in import Card
 
 import fedbound
 
@@ -23,6 +24,20 @@ torch.set_num_threads(1)  # the tensors are small, and two threads crawl on a bu
 def digits_run(tmp_path_factory):
     """The documented config's run folder. Tests that change it work on a copy."""
     return fedbound.run(DIGITS, tmp_path_factory.mktemp("runs") / "digits")
+
+
+@pytest.fixture
+def gpu():
+    """Within the test "cuda" is a real card if there is one, and else the stand-in."""
+    with nullcontext() if torch.cuda.is_available() else Card():
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """A test that is marked `gpu` gets that fixture."""
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.fixturenames.insert(0, "gpu")
 
 
 @pytest.fixture
