@@ -22,7 +22,7 @@ from fedbound.sim.algorithm.seating import Seating
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute import by_name
 from fedbound.sim.compute.blocks import Block
-from fedbound.sim.compute.devices import seeded, upload
+from fedbound.sim.compute.devices import normal_stream, seeded, upload
 
 _FEW_CLIENTS = 2048
 _MOST_LOTS = 2**25
@@ -165,14 +165,15 @@ class Draws(Source):
         return generator(self.seed, t, purpose)
 
     def _normal(self, t: int, message: int) -> Callable[[tuple[int, ...]], Tensor]:
+        """Return a stream of standard normal numbers, which is the same however it is split."""
         purpose = Purpose.OTHER_MESSAGES + message if message else Purpose.NOISE
         rng, start = self._generator(t, purpose), self.problem.start
         if self.secret is not None:
             # On the host, as a GPU's generator keeps 64 bits; and in float64, for the far tails.
             return lambda shape: upload(rng.standard_normal(shape), self.device).to(start.dtype)
         if self.device.type == "cuda":
-            source = torch.Generator(self.device).manual_seed(int(rng.integers(2**63)))
-            return lambda shape: start.new_empty(shape).normal_(generator=source)
+            usual = self.replicates * self.method.cohort_size * len(start)
+            return normal_stream(start, int(rng.integers(2**63)), usual)
         dtype = np.float32 if start.dtype == torch.float32 else np.float64
         return lambda shape: upload(rng.standard_normal(shape, dtype), self.device)
 

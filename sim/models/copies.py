@@ -27,6 +27,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedbound.sim.compute.devices import CPU, raise_if_out_of_memory
 from fedbound.sim.errors import InputError
 
 # Some items that an object holds, and a function that takes others to stand in their place.
@@ -43,21 +44,47 @@ _FIELDS = {
 }
 
 
-def copied(module: nn.Module) -> nn.Module:
+def copied(module: nn.Module, device: torch.device | None = None) -> nn.Module:
     """Return a copy of a module that can be run and trained without changing the original.
 
     A hook, a lambda or a helper that refers to a part of the module refers to the copy's part in
     the copy. Whatever else a function refers to, such as the caller's own log or a global, is
     shared. So is a lock, a file or the like. A computed tensor is copied as its value.
+
+    With a `device`, the copy has all its tensors there. Those include the ones in plain attributes,
+    containers and closures, which `nn.Module.to` leaves behind.
     """
     try:
         with torch.no_grad():  # or a scripted module's parameters would be computed from these
-            return _Copier(module).copy()
+            twin = _Copier(module).copy(device)
+            return twin if device is None else twin.to(device)
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise InputError(
             f"the model cannot be copied ({type(error).__name__}: {error}). Give it a "
             "__deepcopy__ method, or remove what cannot be copied."
         ) from error
+
+
+def on_device(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Return a function or a module as it is, or a copy if it holds tensors on another device."""
+    if not any(_is_elsewhere(value, device) for value in _reached(function)[0].values()):
+        return function
+    holder: Any = nn.Module()
+    holder.function = function
+    holder = copied(holder, device)
+    return holder.function
+
+
+def home_of(module: nn.Module) -> torch.device:
+    """Return the device of a module's first parameter or buffer."""
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), CPU)
+
+
+def _is_elsewhere(value: Any, device: torch.device) -> bool:
+    if not isinstance(value, Tensor) or value.is_meta:
+        return False
+    return value.device.type != device.type or device.index not in (None, value.device.index)
 
 
 class _Copier:
@@ -72,12 +99,14 @@ class _Copier:
         self._done: dict[int, tuple[Any, Any]] = {}  # an object, and what stands in its place
         self._cells: dict[int, CellType] = {}  # the copy's own variables, by the original's
 
-    def copy(self) -> nn.Module:
+    def copy(self, device: torch.device | None) -> nn.Module:
         for key, value in _reached(self._module, _NOT_ENTERED_BY_DEEPCOPY)[0].items():
             if not _can_be_copied(value):
                 self._memo[key] = value
             elif isinstance(value, Tensor) and not value.is_leaf:
                 self._memo[key] = value.detach().clone()
+        if device is not None:
+            self._move_loose_tensors(device)
         twin = copy.deepcopy(self._module, self._memo)
         self._find_tied()
         # A parameter's own deepcopy leaves out its attributes and its hooks.
@@ -89,6 +118,19 @@ class _Copier:
                 for hook in hooks if given.requires_grad else ():
                     mine.register_hook(self._untied(hook))
         return self._untied(twin)
+
+    def _move_loose_tensors(self, device: torch.device) -> None:
+        """Give each tensor that is neither a parameter nor a buffer its copy on the device."""
+        registered = {*map(id, chain(self._module.parameters(), self._module.buffers()))}
+        for key, value in self._old.items():
+            if key not in registered and _is_elsewhere(value, device):
+                moved = (
+                    value.detach().to(device).requires_grad_(value.is_leaf and value.requires_grad)
+                )
+                is_parameter = isinstance(value, nn.Parameter)
+                self._memo[key] = (
+                    nn.Parameter(moved, moved.requires_grad) if is_parameter else moved
+                )
 
     def _find_tied(self) -> None:
         """Find what leads to a part that deepcopy has copied, and mark all the rest as shared."""

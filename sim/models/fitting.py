@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedbound.sim.compute.devices import seeded
+from fedbound.sim.compute.devices import CPU, is_about_devices, seeded
 from fedbound.sim.data.federation import Federation, numbers
 from fedbound.sim.data.images import channels_first
 from fedbound.sim.data.labels import IGNORED
@@ -24,7 +24,6 @@ from fedbound.sim.models.text_kind import generates, takes_tokens
 from fedbound.sim.models.user_module import Manner, blamed, cast_indices, tensors_in
 
 Shape = tuple[int, ...]
-_CPU = torch.device("cpu")
 
 
 class Fit(NamedTuple):
@@ -45,11 +44,16 @@ class _Form(NamedTuple):
 
 
 def fit(
-    make: Callable[[Shape], nn.Module], data: Federation, images_first: bool, users_loss: bool
+    make: Callable[[Shape], nn.Module],
+    data: Federation,
+    images_first: bool,
+    users_loss: bool,
+    device: torch.device,
 ) -> Fit:
     """The first form in which the module takes the rows, starting with the one they were given in.
 
     `make` gets a row's shape. With `users_loss`, a regression's outputs may have any shape.
+    `device` is the run's, and the module may work on no other.
     """
     failures = []
     laid_out = channels_first(data.features[:1], []).shape != data.features[:1].shape
@@ -59,7 +63,9 @@ def fit(
         )
         for form in _forms(data, module, as_images):
             try:
-                returned = _tried(module, sample := _rows(data, form)(_sample(data)), form)
+                returned, sample = _tried_on_either(
+                    module, _rows(data, form)(_sample(data)), form, device
+                )
                 output, named, task = _reading(returned, data, users_loss)
             except InputError as error:
                 failures.append(error)
@@ -161,13 +167,28 @@ def _rows(data: Federation, form: _Form, notes: list[str] | None = None) -> RowC
 
 def _tried(module: nn.Module, rows: Tensor, form: _Form) -> Any:
     """What a copy returns. It must be seen to take the first axis for that of the rows."""
-    trial = copied(module).to(_CPU).eval()
+    trial = copied(module, rows.device).eval()
     if form.casts_indices:
         cast_indices(trial)
-    with seeded(0, _CPU), torch.enable_grad(), blamed(rows):
+    with seeded(0, rows.device), torch.enable_grad(), blamed(rows):
         returned = trial(rows.clone())
         trial(rows[:2].clone())
     return returned
+
+
+def _tried_on_either(
+    module: nn.Module, rows: Tensor, form: _Form, device: torch.device
+) -> tuple[Any, Tensor]:
+    """Return what a copy returns, and the rows on the device where it did.
+
+    The CPU comes first, since one index out of range leaves a GPU unusable for the whole process.
+    """
+    try:
+        return _tried(module, rows, form), rows
+    except InputError as error:
+        if device.type != "cuda" or not is_about_devices(error):
+            raise
+    return _tried(module, rows := rows.to(device), form), rows
 
 
 def _about_dtypes(error: InputError) -> bool:
@@ -274,7 +295,7 @@ def _sums_to_one(module: nn.Module, like: Tensor, form: _Form, output: Any, axis
     does not pass by the luck of its start.
     """
     trial = copied(module)
-    with seeded(0, _CPU), torch.no_grad():
+    with seeded(0, CPU), torch.no_grad():
         for weights in trial.parameters():
             if weights.is_floating_point() and not (
                 nn.parameter.is_lazy(weights) or weights.is_sparse

@@ -10,10 +10,10 @@ from torch.nn.functional import pad
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from fedbound.sim.compute.devices import full_precision, seeded
+from fedbound.sim.compute.devices import full_precision, raise_if_out_of_memory, repeatable, seeded
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
-from fedbound.sim.models.copies import copied
+from fedbound.sim.models.copies import copied, home_of
 from fedbound.sim.models.fitting import Fit, trial_rows
 from fedbound.sim.models.layers import Layers
 from fedbound.sim.models.learner import Learner
@@ -53,12 +53,12 @@ class Network(Learner):
             return [WorkingCopy(self._original, manner, device) for _ in range(2)]
 
         rows, labels = trial(3)
-        self._original = shaped(copied(module), rows, manner.casts_indices)
+        self._original = shaped(copied(module, home_of(module)), rows, manner.casts_indices)
         self._plain, self._swapped = working(trial_device)
         self.trainable = self._plain.trainable
         self.tensors = self.trainable.shapes
         start = self.trainable.flat(self._plain.trained.values(), dtype).detach()
-        with full_precision():
+        with full_precision(), repeatable(trial_device):
             self._check = ModuleCheck(self._plain, start, rows, self._swapped)
             self.row_cost, self.draws_its_own = self._check.row_cost, self._check.random
             if loss is not None:
@@ -191,6 +191,7 @@ class Network(Learner):
                     if not (training and self.draws_its_own) and not close(batched[0], plain):
                         return "vmap or padding gives it other gradients"
         except Exception as error:
+            raise_if_out_of_memory(error)  # or the engine would depend on what memory is free
             cause = error.__cause__ if isinstance(error, InputError) else error
             return first_sentence(cause if isinstance(cause, Exception) else error)
         return None

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedbound.sim.compute.devices import seeded
+from fedbound.sim.compute.devices import full_precision, raise_if_out_of_memory, seeded
 from fedbound.sim.data.formats.tokens import ABSENT, IDS, MASK, Padding
 from fedbound.sim.errors import InputError
-from fedbound.sim.models.copies import copied
+from fedbound.sim.models.copies import copied, home_of
 from fedbound.sim.models.text import Text
 from fedbound.sim.models.user_module import close, first_sentence
 
 TRIAL_LENGTH = 4  # short enough for any model
-_CPU = torch.device("cpu")
 
 
 def takes_tokens(module: nn.Module | None) -> bool:
@@ -51,15 +50,17 @@ def examined(module: nn.Module) -> tuple[Text, Tensor]:
     parameters = inspect.signature(module.forward).parameters
     takes_mask = MASK in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     text = Text(vocabulary=vocabulary, padding=_padding(module, vocabulary), takes_mask=takes_mask)
-    trial, rows = copied(module).to(_CPU).eval(), trial_texts(text, 3)
+    home = home_of(module)
+    trial, rows = copied(module, home).eval(), trial_texts(text, 3).to(home)
 
     def logits(rows: Tensor) -> Tensor:
         try:
-            with seeded(0, _CPU), torch.enable_grad():
+            with seeded(0, home), full_precision(), torch.enable_grad():
                 found = text.logits(trial, rows)
             if not (found.is_floating_point() and len(found) == len(rows) and found.ndim <= 3):
                 raise ValueError(f"it returns {found.dtype} of shape {tuple(found.shape)}")
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise InputError(
                 f"the model fails on {len(rows)} short texts ({first_sentence(error)}). It is "
                 "called as module(input_ids, attention_mask=…), and should return logits for each "

@@ -6,11 +6,14 @@ its update, dropout included, does not depend on how long anyone else's texts ar
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
+from torch.overrides import TorchFunctionMode
 
+from fedbound.sim.compute.devices import block_bytes
 from fedbound.sim.data.labels import IGNORED
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.fitting import Fit
@@ -22,7 +25,7 @@ from fedbound.sim.models.text_kind import TRIAL_LENGTH, trial_texts
 from fedbound.sim.models.user_loss import Loss, UserLoss
 from fedbound.sim.models.user_module import first_sentence
 
-_AT_ONCE, _AT_ONCE_ON_GPU = 2**24, 2**28  # numbers in the activations of one pass
+_AT_ONCE = 2**24  # numbers in the activations of one pass on a CPU
 _USUAL_LENGTH = 32  # tokens in a text, for estimates of cost; the true lengths are private
 _ROWS_TO_SORT = 4096  # so many rows are ordered by length and split into passes together
 
@@ -40,6 +43,15 @@ class _Pass(NamedTuple):
         return outputs if self.counted is None else outputs[self.counted]
 
 
+class _CheckedEmbeddings(TorchFunctionMode):
+    """Raises for a place beyond an embedding's rows, which would leave a GPU unusable."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is embedding and args[0].numel() and args[0].max() >= len(args[1]):
+            raise IndexError(f"an embedding has only {len(args[1]):,} rows")
+        return func(*args, **kwargs or {})
+
+
 class TextNetwork(Network):
     """Labels for tokens are taken one by one, so the task never sees padding or a label of -100."""
 
@@ -55,7 +67,8 @@ class TextNetwork(Network):
         self._text = fit.manner.text
         super().__init__(fit, None, batch_size, dtype, device)
         token_cost = max(1, self.row_cost // TRIAL_LENGTH)
-        self._most_tokens = (_AT_ONCE if device.type == "cpu" else _AT_ONCE_ON_GPU) // token_cost
+        numbers = _AT_ONCE if device.type == "cpu" else block_bytes(device) // dtype.itemsize
+        self._most_tokens = numbers // token_cost
         self.row_cost = token_cost * _USUAL_LENGTH
         self.held_out = {k: v for k, v in self.held_out.items() if fit.task.counts(v[1]).any()}
         for features, _ in (self.features, self.labels), *self.held_out.values():
@@ -159,7 +172,8 @@ class TextNetwork(Network):
         """Refuse a text that is too long now, and not in the round in which its user is drawn."""
         length, longest = lengths_of(features).max(0)
         try:
-            self.predict(self.start[None], features[longest][None])
+            with _CheckedEmbeddings():
+                self.predict(self.start[None], features[longest][None])
         except InputError as error:
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
             raise InputError(

@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedbound.sim.compute.devices import CPU, is_about_devices, raise_if_out_of_memory
 from fedbound.sim.errors import InputError
+from fedbound.sim.models.copies import on_device
 from fedbound.sim.models.fitting import Fit
 from fedbound.sim.models.tasks import Classification, Task
 from fedbound.sim.models.user_module import close, first_sentence
@@ -28,15 +31,22 @@ class UserLoss(Task):
     lowest_loss = None
 
     def __init__(self, loss: Loss, usual: Task, outputs: Tensor, labels: Tensor):
-        self._loss, self.usual, self._trial = loss, usual, (outputs, labels)
+        if not outputs.is_cpu:  # a label or a chance out of range would leave a GPU unusable
+            try:
+                UserLoss(loss, usual, outputs.cpu(), labels.cpu())
+            except InputError as error:
+                if not is_about_devices(error):
+                    raise
+        self.usual, self._trial = usual, (outputs, labels)
         self._dtype, failures = outputs.dtype, []
-        for self._form in _FORMS:
+        for self._loss, self._form in product(_placed(loss, outputs.device), _FORMS):
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("error", "Using a target size")
                     self._first = self._checked_losses(outputs, labels)
                 break
             except Exception as error:
+                raise_if_out_of_memory(error)
                 failures.append(error)
         else:
             raise next((e for e in failures if isinstance(e, InputError)), _failed(failures[0]))
@@ -44,7 +54,8 @@ class UserLoss(Task):
             self._vectorises = close(
                 torch.vmap(self._one)(*self._usable(*self._trial)), self._first
             )
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             self._vectorises = False
         self.require_unchanged()
 
@@ -53,6 +64,7 @@ class UserLoss(Task):
         try:
             each = torch.vmap(self._one)(*rows) if self._vectorises else self._in_turn(*rows)
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise _failed(error) from error
         return each.to(outputs.dtype) * self.counts(labels)
 
@@ -117,6 +129,21 @@ def on_given_signs(loss: Loss, fit: Fit, notes: list[str]) -> Loss:
         return loss
     notes.append("Your loss gets the labels as -1 and 1.")
     return lambda outputs, labels: loss(outputs, 2 * labels - 1)
+
+
+def _placed(loss: Loss, device: torch.device) -> list[Loss]:
+    """Return the ways to call a loss for outputs on this device, the fastest first.
+
+    Its own tensors, such as the classes' weights, are moved there. One that reads a global tensor,
+    or makes one as it runs, may only work on the host, and is then handed its arguments there.
+    """
+    if device.type == "cpu":
+        return [on_device(loss, device)]
+    on_host = on_device(loss, CPU)
+    return [
+        on_device(loss, device),
+        lambda outputs, labels: on_host(outputs.cpu(), labels.cpu()).to(device),
+    ]
 
 
 def _failed(error: Exception) -> InputError:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedbound.sim.compute.devices import raise_if_out_of_memory
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.text import Text
@@ -26,7 +27,7 @@ class WorkingCopy:
     """Whatever it keeps of the rows that it sees stays in it. The original never sees any."""
 
     def __init__(self, original: nn.Module, manner: Manner, device: torch.device):
-        self.module, self._manner = copied(original).to(device), manner
+        self.module, self._manner = copied(original, device), manner
         self.trainable = Trainable(self.module)
         self.trained = trained_parameters(self.module)
         self.recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
@@ -132,13 +133,14 @@ def blamed(rows: Tensor) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise InputError(
             f"the model fails on a batch of shape {tuple(rows.shape)}, in {rows.dtype} on "
             f"{rows.device} ({first_sentence(error)}). Make it fit all the data's rows."
         ) from error
 
 
-def first_sentence(error: Exception) -> str:
+def first_sentence(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()).split('. ')[0].rstrip('.')}"
 
 

@@ -10,6 +10,7 @@ from fedbound.sim.algorithm.problem import Problem
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.algorithm.state import initial, require_states_fit
 from fedbound.sim.algorithm.step import Simulator
+from fedbound.sim.compute.devices import block_bytes
 from fedbound.sim.compute.selection import kept_entries
 from fedbound.sim.config.assemble import method_of
 from fedbound.sim.config.run import Config
@@ -19,8 +20,7 @@ from fedbound.sim.noise.matrix import NoiseMatrix
 _LARGEST_TENSOR = 2**29  # numbers that cannot be split into blocks
 _MOST_GROWTH = 1e6  # of correlated noise, beyond which float32 would lose its newest part
 # glibc maps fresh pages for every tensor of over 32 MiB, which costs more than most arithmetic.
-_BLOCK_MEGABYTES = {"cpu": 28}
-_GPU_BLOCK_MEGABYTES = 1024
+_BLOCK_MEGABYTES = 28
 _PATH_ALLOWANCE = 8  # a measured round's local paths may take this many times a block
 
 
@@ -84,7 +84,7 @@ def bind(config: Config, draws: Draws) -> Simulator:
     if method.cohorts == "weighted" and config.objective is None:
         raise InputError('cohorts = "weighted" needs an [objective] with shares; data have none.')
     require_states_fit(method, problem)
-    usual = _BLOCK_MEGABYTES.get(start.device.type, _GPU_BLOCK_MEGABYTES)
+    usual = _BLOCK_MEGABYTES if start.device.type == "cpu" else block_bytes(start.device) / 2**20
     numbers = (config.block_megabytes or usual) * 2**20 / start.element_size()
     path = method.local_steps * len(start) / _PATH_ALLOWANCE
     loops = config.engine == "loop" or (config.engine == "auto" and problem.prefers_loop)

@@ -3,7 +3,8 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,14 @@ from torch import nn
 
 from fedbound.sim.algorithm.draws import Purpose, generator
 from fedbound.sim.algorithm.problem import Problem
-from fedbound.sim.compute.devices import find_device, seeded
+from fedbound.sim.compute.devices import (
+    CPU,
+    find_device,
+    is_about_devices,
+    is_out_of_memory,
+    raise_if_out_of_memory,
+    seeded,
+)
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Config, Model
 from fedbound.sim.data.federation import Federation, Surveyor, load_federation
@@ -30,6 +38,7 @@ from fedbound.sim.models.fitting import Fit, fit, fit_as_built_in
 from fedbound.sim.models.network import Network
 from fedbound.sim.models.text_network import TextNetwork
 from fedbound.sim.models.user_loss import Loss, on_given_signs
+from fedbound.sim.models.user_module import first_sentence
 from fedbound.sim.problems.describing import described
 from fedbound.sim.problems.objective import objective_problem
 from fedbound.sim.problems.scaling import scaled, warning_on_scales
@@ -40,6 +49,20 @@ _SHAPE = "shape", "input_shape"
 _ON_SHAPES = "Features:", "Labels per row:"
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            "the rows and the model do not fit in the memory. Free some, or use a smaller model; "
+            "on a GPU, device = 'cpu' may have more room."
+        ) from error
+
+
+@_within_memory()
 def build_problem(
     config: Config,
     *,
@@ -57,6 +80,7 @@ def build_problem(
     `statistics` and `survey` are those of a stored run that is to go on, and `surveys` is false if
     that run took none. `data` is the source, if it has been read and dealt.
     """
+    may_choose = device is None and config.device == "auto"
     device = device or find_device(config.device)
     dtype = getattr(torch, config.dtype)
     problem: Problem
@@ -88,10 +112,16 @@ def build_problem(
     if model.kind in _DENSE and loss is None:
         problem = _dense(config, model, data, dtype, device)
     else:
-        with seeded(start_seed, device):
-            found = found or _fit(config, model, data, module, notes)
-            loss = None if loss is None else on_given_signs(loss, found, notes)
-            problem, data = _network(config, model, found, loss, device), found.data
+
+        def network(data: Federation, device: torch.device) -> tuple[Network, Fit, list[str]]:
+            said: list[str] = []
+            with seeded(start_seed, device):
+                fitted = found or _fit(config, model, data, module, said, device)
+                own = None if loss is None else on_given_signs(loss, fitted, said)
+                return _network(config, model, fitted, own, device), fitted, said
+
+        problem, found, notes = _where_it_works(partial(network, data), device, may_choose)
+        data = found.data
         if problem.unbatchable and config.engine != "loop":
             if config.engine != "auto":
                 raise InputError(
@@ -131,6 +161,23 @@ def build_problem(
     return problem
 
 
+def _where_it_works(
+    build: Callable[[torch.device], tuple[Network, Fit, list[str]]],
+    device: torch.device,
+    may_choose: bool,
+) -> tuple[Network, Fit, list[str]]:
+    """Build on the device or, given the choice, on the CPU for a module that works only there."""
+    try:
+        return build(device)
+    except InputError as refusal:
+        if not (may_choose and device != CPU and is_about_devices(refusal)):
+            raise
+        why = first_sentence(refusal.__cause__ or refusal)
+    problem, found, notes = build(CPU)
+    notes.append(f"Warning: the model fails on the GPU ({why}), so it runs on the CPU.")
+    return problem, found, notes
+
+
 def _dense(
     config: Config, model: Model, data: Federation, dtype: torch.dtype, device: torch.device
 ) -> Dense:
@@ -166,6 +213,7 @@ def _fit(
     data: Federation,
     module: nn.Module | None,
     notes: list[str],
+    device: torch.device,
 ) -> Fit:
     dtype = getattr(torch, config.dtype)
     if not model.is_own:
@@ -179,7 +227,7 @@ def _fit(
 
     # A factory that asks for the shape builds on what it is told, and has been told an image's.
     told = factory is not None and not _parameters(factory).keys().isdisjoint(_SHAPE)
-    return fit(make, data, told or data.are_pixels, users_loss=model.loss is not None)
+    return fit(make, data, told or data.are_pixels, model.loss is not None, device)
 
 
 def _is_double(module: nn.Module) -> bool:
@@ -188,7 +236,7 @@ def _is_double(module: nn.Module) -> bool:
 
 def _built_in(config: Config, model: Model, data: Federation, notes: list[str]) -> nn.Module:
     if model.kind in _DENSE:
-        dense = _dense(config, model, data, getattr(torch, config.dtype), torch.device("cpu"))
+        dense = _dense(config, model, data, getattr(torch, config.dtype), CPU)
         return dense.module(dense.start)
     shape = data.features.shape[1:]
     image = architectures.image_shape(shape, model.kind)
@@ -202,6 +250,7 @@ def _made(kind: str, factory: Any, sizes: Mapping[str, Any]) -> nn.Module:
     try:
         module = call()
     except (Exception, SystemExit) as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"{failure(error, factory)}.") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{kind} returned a {type(module).__name__}. Return a torch.nn.Module.")

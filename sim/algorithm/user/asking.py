@@ -38,7 +38,7 @@ class Call:
     def __init__(self, hook: str, now: Now, shape: torch.Size, draws: bool):
         self.hook, self.now, self.shape, self.draws = hook, now, shape, draws
         self.flipped: dict[str, Site] = {}
-        self._tables: dict[Site, Tensor] = {}
+        self._tables: dict[tuple[Site, bool], Tensor] = {}
 
     def results(
         self,
@@ -78,12 +78,13 @@ class Call:
             )
         return found
 
-    def table(self, site: Site) -> Tensor:
-        """Return a site's values, with a row for each place."""
-        if site not in self._tables:
-            values = self.now.chance.source.rule_values(site, self.now.chance, self.now.x)
-            self._tables[site] = values.expand(*(*self.shape, 1)[:2], -1).flatten(0, 1)
-        return self._tables[site]
+    def table(self, site: Site, on_host: bool) -> Tensor:
+        """Return a site's values, with a row for each place, where a rule is running."""
+        if (site, on_host) not in self._tables:
+            like = torch.empty(0, dtype=self.now.x.dtype) if on_host else self.now.x
+            values = self.now.chance.source.rule_values(site, self.now.chance, like)
+            self._tables[site, on_host] = values.expand(*(*self.shape, 1)[:2], -1).flatten(0, 1)
+        return self._tables[site, on_host]
 
 
 class Asker:
@@ -138,7 +139,8 @@ class Asker:
             site = Site("client", call.hook, call.now.step, order, entries, ones)
         else:
             site = Site("server", call.hook, 0, order, entries, ones)
-        return site, call.table(site).index_select(0, self._given["place"])[0]
+        table = call.table(site, on_host=self._x.device != call.now.x.device)
+        return site, table.index_select(0, self._given["place"])[0]
 
     def _next(self, kind: Any) -> int:
         self._counts[kind] += 1

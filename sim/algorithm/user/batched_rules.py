@@ -49,7 +49,8 @@ class _Lifted:
                 raise InputError(
                     f'{self._name("init")} should return a dict, such as {{"v": 0 * x}}.'
                 )
-            return {k: as_tensor(v, x, f"{k} of {self._name('init')}") for k, v in state.items()}
+            like, name = given["x"], self._name("init")
+            return {k: as_tensor(v, like, f"{k} of {name}") for k, v in state.items()}
 
         state = self._lift(of_one, {"x": x})
         self._kept = list(state)

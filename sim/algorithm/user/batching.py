@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from fedbound.sim.algorithm.chance import CannotDraw
 from fedbound.sim.algorithm.rules import Tensors
 from fedbound.sim.algorithm.user.guard import Guard
+from fedbound.sim.compute.devices import CPU, is_out_of_memory, raise_if_out_of_memory
 from fedbound.sim.errors import InputError, failure
 
 warnings.filterwarnings("ignore", "There is a performance drop")  # where vmap itself loops
@@ -21,38 +23,64 @@ WAITING, OPTIONAL = "waiting", "optional "
 
 
 class Lifter:
-    """By `torch.vmap`, or in a loop once that has failed, as it does on an `if` or on NumPy."""
+    """By `torch.vmap`, or in a loop once that has failed, as it does on an `if` or on NumPy.
+
+    A loop runs on the host, where NumPy works and an `if` does not wait for a GPU. So does a
+    function that has failed on a GPU, as it does if it holds or makes a tensor on the CPU.
+    """
 
     def __init__(self, guard: Guard, looped: bool = False):
-        self._guard, self.looped = guard, looped
+        self._guard, self.looped, self._needs_host = guard, looped, False
 
     def __call__(self, function: OfOne, shared: Tensors, each: Tensors | None = None) -> Tensors:
         """`shared` are [R, …], and `each` [R, C, …]. The function gets its own copies of both."""
-        return self._guard.without_draws(lambda: self._lifted(function, shared, each))
+        return self._guard.without_draws(lambda: self._placed(function, shared, each))
+
+    def _placed(self, function: OfOne, shared: Tensors, each: Tensors | None) -> Tensors:
+        if (device := shared["x"].device).type != "cuda":
+            return self._lifted(function, shared, each)
+        if not (self.looped or self._needs_host):
+            if (found := self._vectorised(function, shared, each)) is not None:
+                return found
+            self._needs_host = True
+        found = self._lifted(function, _moved(shared, CPU), each and _moved(each, CPU))
+        return _moved(found, device)
 
     def _lifted(self, function: OfOne, shared: Tensors, each: Tensors | None) -> Tensors:
-        def of_one(shared: Tensors, each: Tensors) -> Tensors:
-            return function({name: value.clone() for name, value in (shared | each).items()})
-
         def guarded(shared: Tensors, each: Tensors) -> Tensors:
-            result = of_one(shared, each)
+            result = _on_copies(function, shared, each)
             self._guard.require_unchanged()
             return result
 
         if not self.looped:
-            inner = of_one if each is None else torch.vmap(of_one, (None, 0))
-            try:
-                return torch.vmap(inner)(shared, each or {})
-            except (RuntimeError, InputError) as error:
-                if isinstance(error, torch.OutOfMemoryError | CannotDraw):
-                    raise
-                self.looped = True
-            finally:
-                self._guard.require_unchanged()
+            if (found := self._vectorised(function, shared, each)) is not None:
+                return found
+            self.looped = True
         if each is None:
             return _stacked([guarded(one, {}) for one in _unbound(shared)])
         rows = zip(_unbound(shared), _unbound(each), strict=True)
         return _stacked([_stacked([guarded(one, c) for c in _unbound(row)]) for one, row in rows])
+
+    def _vectorised(self, function: OfOne, shared: Tensors, each: Tensors | None) -> Tensors | None:
+        """Return the results by `torch.vmap`, or None if the function fails under it."""
+        of_one = partial(_on_copies, function)
+        inner = of_one if each is None else torch.vmap(of_one, (None, 0))
+        try:
+            return torch.vmap(inner)(shared, each or {})
+        except (RuntimeError, InputError) as error:
+            if isinstance(error, CannotDraw) or is_out_of_memory(error):
+                raise
+            return None
+        finally:
+            self._guard.require_unchanged()
+
+
+def _on_copies(function: OfOne, shared: Tensors, each: Tensors) -> Tensors:
+    return function({name: value.clone() for name, value in (shared | each).items()})
+
+
+def _moved(tensors: Tensors, device: torch.device) -> Tensors:
+    return {name: value.to(device) for name, value in tensors.items()}
 
 
 def _unbound(tensors: Tensors) -> list[Tensors]:
@@ -83,6 +111,7 @@ def called(function: Callable[..., Any], /, *arguments: Any, **keys: Any) -> Any
     except CannotDraw:
         raise
     except (Exception, SystemExit) as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"{failure(error, function)}.") from error
 
 
@@ -90,7 +119,8 @@ def as_tensor(value: Any, like: Tensor, what: str, shape: torch.Size | None = No
     """What a user's function gave, in the run's precision."""
     try:
         tensor = torch.as_tensor(value, dtype=like.dtype, device=like.device)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
         found = "None; is a `return` missing?" if value is None else f"a {type(value).__name__}."
         raise InputError(f"{what} should be a tensor or a number, but is {found}") from None
     if shape is not None and tensor.shape != shape:
