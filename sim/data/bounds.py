@@ -1,7 +1,6 @@
 """Public ranges of columns: those that a config declares, and those that a refusal suggests."""
 
 import math
-import warnings
 
 import numpy as np
 
@@ -17,10 +16,13 @@ _NEAR_ONE = 0.05, 10
 
 def declared_bounds(spec: Data, names: list[str]) -> Array:
     """Return [2, columns]: the low and high of each named column, or NaN if it has none."""
-    bounds, keys = np.full((2, len(names)), np.nan), [folded(name) for name in names]
+    bounds = np.full((2, len(names)), np.nan)
+    named: dict[str, list[int]] = {}  # a vector's name stands for all its parts
+    for k, full in enumerate(map(folded, names) if spec.bounds else ()):
+        for key in {full, full.rpartition("[")[0] or full}:
+            named.setdefault(key, []).append(k)
     for name, pair in (spec.bounds or {}).items():
-        key = folded(name)
-        alike = [k for k, full in enumerate(keys) if key in (full, full.rpartition("[")[0] or full)]
+        alike = named.get(folded(name), [])
         if not (places := [k for k in alike if names[k] == name] or alike):
             raise InputError(
                 f"data.bounds names {quoted(name)}, which gets no statistics. Those that do are "
@@ -38,8 +40,10 @@ def typical_rows(owners: Integers) -> Integers:
 
 def percentiles(values: Array, *places: float) -> Array:
     """Return [places, columns], leaving out gaps. A column with no values gets 0."""
-    with warnings.catch_warnings(action="ignore"):
-        return np.nan_to_num(np.nanpercentile(values, places, axis=0, method="nearest"))
+    ordered = np.sort(values, axis=0)  # with the gaps last; `np.nanpercentile` loops over columns
+    last = np.maximum((~np.isnan(values)).sum(0) - 1, 0)
+    nearest = np.rint(np.divide(places, 100)[:, None] * last).astype(int)
+    return np.nan_to_num(np.take_along_axis(ordered, nearest, 0))
 
 
 def are_near_one(values: Array) -> bool:

@@ -6,7 +6,8 @@ Arrays are [R, d]: a run has one replicate, and an audit many.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ _OCTAVES = 224
 _SEARCH, _HISTOGRAM = 0.25, 0.4  # shares of the cost of a column without bounds
 _CLEARLY = 5.5  # deviations: noise alone lifts a column's bin so far with a chance of 4e-6
 _RARE = 1e-3  # the share of users below which a bin holds outliers, whatever the noise
+_NUMBERS_AT_ONCE = 2**18  # whose copies stay in the processor's cache
 _REACH = 8  # radii, beyond which a value is clipped in use
 
 
@@ -53,10 +55,11 @@ def estimate(
         users: A public figure for the number of users, which tells outliers from the bulk.
         narrow: Whether to search within the bounds too, since they may be far wider than needed.
     """
-    weights, unknown = _weights(values, counts), np.isnan(bounds[0])
+    weights = by_columns(lambda some: _weights(some, counts), values, axis=1)
+    unknown = np.isnan(bounds[0])
     values = np.nan_to_num(values)
     if not unknown.all():
-        values = np.fmin(np.fmax(values, bounds[0]), bounds[1])
+        np.fmin(np.fmax(values, bounds[0], out=values), bounds[1], out=values)
     sought = unknown | narrow
     part = sought.mean()
     centre, radius = (np.tile(v, (replicates, 1)) for v in (bounds.mean(0), np.ptp(bounds, 0) / 2))
@@ -67,7 +70,9 @@ def estimate(
         middle = _centre(*searched, curator, _SEARCH * part, replicates)
         close = _CLOSE * (np.abs(middle) + _TINY)
         bins, deviation = curator.release(
-            _histogram(*searched, middle, close), math.sqrt(sought.sum()), _HISTOGRAM * part
+            by_columns(_histogram, *searched, middle, close, axis=1),
+            math.sqrt(sought.sum()),
+            _HISTOGRAM * part,
         )
         full = bins > max(_CLEARLY * deviation, _RARE * users)
         octave = (full * np.arange(_OCTAVES + 1)).max(-1)
@@ -77,7 +82,7 @@ def estimate(
         for whole, new in (centre, middle), (radius, far), (seen, full.any(-1)), (wide, octave > 0):
             whole[:, sought] = np.where(better, new, whole[:, sought])
     sums, deviation = curator.release(
-        _moments(values, weights, centre, radius),
+        by_columns(_moments, values, weights, centre, radius, axis=2),
         math.sqrt(3 * values.shape[1]),
         1 - (_SEARCH + _HISTOGRAM) * part,
     )
@@ -97,6 +102,16 @@ def estimate(
         located=seen & ~strayed,
         varies=wide & ~strayed,
     )
+
+
+def by_columns(work: Callable[..., NDArray[Any]], *tables: Array, axis: int) -> NDArray[Any]:
+    """Return `work(*tables)`, taking a few of their columns at a time to keep its copies small.
+
+    `axis` is where its result has the columns. The first table is the one with the most rows.
+    """
+    step = max(1, _NUMBERS_AT_ONCE // len(tables[0]))
+    starts = range(0, tables[0].shape[1], step)
+    return np.concatenate([work(*(t[:, k : k + step] for t in tables)) for k in starts], axis)
 
 
 def _weights(values: Array, counts: Integers) -> Array:
