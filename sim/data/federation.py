@@ -24,6 +24,7 @@ from fedbound.sim.data.labels import (
     stated_task,
 )
 from fedbound.sim.data.names import as_declared
+from fedbound.sim.data.packed import Packed, Rows, unpacked
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.sizes import tasks_to_scale
 from fedbound.sim.data.source import (
@@ -52,16 +53,16 @@ class Federation:
     """Training rows sorted by client, with each client's row count, and a test set.
 
     For a built-in model the features are floats, and an image is (channels, height, width). For a
-    user's own they are as the source has them.
+    user's own they are as the source has them. A large table of mostly zeros is `Packed`.
     """
 
-    features: Array  # [rows, *shape]
+    features: Any  # [rows, *shape]
     labels: Array  # [rows, *positions]: indices of `class_names`, or without any, float64 numbers
     counts: Integers
-    test_features: Array
+    test_features: Any
     test_labels: Array
     classes: int  # or the numbers in a regression's label
-    validation: tuple[Array, Array] | None = None  # features and labels
+    validation: tuple[Any, Array] | None = None  # features and labels
     class_names: list[str] = field(default_factory=list)
     client_names: list[str] = field(default_factory=list)
     columns: list[Feature] = field(default_factory=list)  # of a table
@@ -85,10 +86,10 @@ class Federation:
         return [name for column in self.columns for name in column.names]
 
     @property
-    def all_features(self) -> list[Array]:
+    def all_features(self) -> list[Any]:
         return [self.features, self.test_features, *(self.validation or ())[:1]]
 
-    def with_features(self, change: Callable[[Array], Array]) -> "Federation":
+    def with_features(self, change: Callable[[Rows], Rows]) -> "Federation":
         held = self.validation and (change(self.validation[0]), self.validation[1])
         train, test = change(self.features), change(self.test_features)
         return replace(self, features=train, test_features=test, validation=held)
@@ -178,7 +179,9 @@ class Federation:
         """As a built-in model takes the features."""
         notes: list[str] = []
 
-        def usual(rows: Array) -> Array:
+        def usual(rows: Rows) -> Rows:
+            if isinstance(rows, Packed):
+                return rows
             rows = channels_first(rows, notes)
             return numbers(rows, rows.ndim == 4, notes)
 
@@ -282,7 +285,7 @@ def _federation(
     train, owners, test, held = dealt.train, dealt.owners, dealt.test, dealt.validation
     # The digits stay in the order of their deal, on which every seeded run on them depends.
     train = train[np.lexsort((owners,) if spec.source == DIGITS else (train, owners))]
-    byte_images = rows.dtype == np.uint8 and channels_first(rows, []).ndim == 4
+    byte_images = rows.dtype == np.uint8 and channels_first(unpacked(rows), []).ndim == 4
     parts = [train, test] if held is None else [train, test, held]
     features = _taken(rows, parts, in_place=not in_memory(spec.source))
     data = Federation(
@@ -316,7 +319,7 @@ def _federation(
 
 def _features(
     source: Source, spec: Data, model: Model, survey: Survey | None, notes: list[str]
-) -> tuple[Array, list[Feature]]:
+) -> tuple[Rows, list[Feature]]:
     """The rows as numbers and, for a table, how each of its columns was read."""
     if not isinstance(given := source.features, list):
         if keys := [f"data.{key}" for key in TABLE_KEYS if getattr(spec, key)]:
@@ -331,10 +334,11 @@ def _features(
     return encode(given, spec.decimal, source.labels.separator, spec.source, notes)
 
 
-def _taken(rows: Array, parts: list[Integers], in_place: bool) -> list[Array]:
+def _taken(rows: Rows, parts: list[Integers], in_place: bool) -> list[Any]:
     """Each part's rows. A file's are moved a few columns at a time, so that they are held once."""
     order = np.concatenate(parts)
-    if not (in_place and rows.flags.carray and 0 < len(order) <= len(rows)):
+    movable = in_place and 0 < len(order) <= len(rows)
+    if isinstance(rows, Packed) or not (movable and rows.flags.carray):
         return [rows[part] for part in parts]
     flat = rows.reshape(len(rows), -1)
     for columns in np.array_split(flat, -(-flat.shape[1] // _COLUMNS_AT_ONCE), axis=1):

@@ -21,6 +21,7 @@ from fedbound.sim.data.names import (
     ordered,
     plain_whole,
 )
+from fedbound.sim.data.packed import measured
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import Coded, Integers, LabelCells, first, listed
 from fedbound.sim.data.survey.findings import Survey
@@ -277,7 +278,7 @@ def numbers_of(
             'data.label_column, or train a classifier, such as model.kind = "logistic".'
         )
     notes += said
-    return values[:, 0]
+    return measured(values, [0])[:, 0]
 
 
 class _Label(Column):

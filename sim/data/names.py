@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -20,6 +21,7 @@ from fedbound.sim.errors import InputError
 
 # How programs write a missing value. "None" is left out: it is more often a real category.
 MISSING = frozenset({"na", "n/a", "nan", "null", "<na>", "#n/a", "?"})
+_SAMPLE = 2**14  # cells, which show whether a column repeats itself
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
 _WHOLE = re.compile(r"(-?[0-9]+)[.,](?!000$)0+")
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
@@ -43,6 +45,27 @@ def is_blank(cells: pa.ChunkedArray) -> bool:
     return not any(
         pc.max(pc.binary_length(pc.utf8_trim_whitespace(c))).as_py() for c in cells.chunks
     )
+
+
+def once_each(cells: pa.ChunkedArray) -> tuple[pa.ChunkedArray, NDArray[np.int32]]:
+    """Return the distinct cells as they first come, and each row's place among them."""
+    if not len(cells):
+        return cells, np.zeros(0, np.int32)
+    whole = cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+    chunks = whole.dictionary_encode(null_encoding="encode").chunks
+    places = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+    return pa.chunked_array([chunks[-1].dictionary]), places
+
+
+def by_cell(answer: Callable[[Any], NDArray[Any]], cells: pa.ChunkedArray) -> NDArray[Any]:
+    """Return `answer(cells)`, whose last axis has each cell's own answer.
+
+    Words and dates repeat, so a long column of them is answered once for each spelling.
+    """
+    if len(cells) <= _SAMPLE or 2 * len(pc.unique(cells[:_SAMPLE])) > _SAMPLE:
+        return answer(cells)
+    spellings, places = once_each(cells)
+    return answer(spellings).take(places, -1)
 
 
 def as_column(values: Any) -> pa.ChunkedArray:
@@ -99,8 +122,7 @@ def coded(column: pa.ChunkedArray, where: Where, gap_cure: str = "") -> Coded:
         raise InputError(f"{where(0)}: holds several values. Give each row a single one.")
     if pa.types.is_float16(column.type):
         column = column.cast(pa.float32())
-    distinct = pc.unique(column)
-    codes = pc.index_in(column, distinct).to_numpy()
+    distinct, codes = once_each(column)
     names = [_name(value) for value in distinct.to_pylist()]
     if "" in names:
         row = first(np.isin(codes, [k for k, name in enumerate(names) if not name]))

@@ -16,6 +16,7 @@ from pandas.io.parsers.readers import STR_NA_VALUES
 from fedbound.sim.data.formats.frame import read_frame
 from fedbound.sim.data.formats.parts import first_gap
 from fedbound.sim.data.locate import Format, locate
+from fedbound.sim.data.packed import Rows, without_gaps
 from fedbound.sim.data.preprocessing import Preprocessing
 from fedbound.sim.data.reader import read_table
 from fedbound.sim.data.source import first, listed, quoted, require_no_gap
@@ -29,17 +30,17 @@ from fedbound.sim.errors import InputError
 _ORIGIN = "the rows"
 
 
-def new_rows(given: Any, steps: Preprocessing) -> NDArray[Any]:
+def new_rows(given: Any, steps: Preprocessing) -> Rows:
     """A table's columns are found by name, in any order and among any others."""
     rows = _encoded(_table(given, steps), steps) if steps.columns else _array(given, steps)
     if not len(rows):
         raise InputError("there are no rows to predict for.")
     if steps.statistics is None:
-        return np.nan_to_num(rows) if steps.columns else rows
+        return without_gaps(rows) if steps.columns else rows
     scaling = steps.statistics.features
     if not steps.columns and rows.shape[1:] != (len(scaling.places),):
         raise InputError(f"{_ORIGIN} have shape {rows.shape}. Give {len(scaling.places)} columns.")
-    return scaling.applied(rows)
+    return scaling.applied_to_features(rows)
 
 
 def _array(given: Any, steps: Preprocessing) -> NDArray[Any]:
@@ -70,7 +71,7 @@ def _table(given: Any, steps: Preprocessing) -> Table:
     return read_frame(frame, _ORIGIN)
 
 
-def _encoded(table: Table, steps: Preprocessing) -> NDArray[Any]:
+def _encoded(table: Table, steps: Preprocessing) -> Rows:
     header = Header(table.names, table.origin)
     # A file with another separator than in training is likely from another locale.
     keeps_marks = table.separator == steps.separator or table.separator not in (",", ";")

@@ -1,11 +1,14 @@
 """From a source's columns to a model's inputs. It holds nothing that may not be published."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from fedbound.sim.data.packed import Packed, Rows
 
 STATISTICS_FORMAT = 1
 
@@ -86,6 +89,13 @@ class Scaling(Public):
             raise ValueError("its lists differ in length")
         return self
 
+    def applied_to_features(self, rows: Rows) -> Rows:
+        """Return `applied(rows)`, and keep the rows packed if they are."""
+        if not isinstance(rows, Packed):
+            return self.applied(rows)
+        among_numbers = {"places": np.searchsorted(rows.fixed, self.places).tolist()}
+        return replace(rows, numbers=self.model_copy(update=among_numbers).applied(rows.numbers))
+
     def applied(self, rows: NDArray[Any]) -> NDArray[np.floating]:
         narrow = rows.dtype.kind == "f" and rows.dtype.itemsize <= 4
         flat = rows.reshape(len(rows), np.prod(rows.shape[1:], dtype=int))
@@ -95,7 +105,8 @@ class Scaling(Public):
         if self.low is not None:
             numeric.clip(self.low, self.high, out=numeric)
         if self.spread is not None:
-            numeric = (numeric - self.mean) / self.spread
+            numeric -= self.mean
+            numeric /= self.spread
         flat[:, self.places] = numeric
         return flat.reshape(rows.shape)
 

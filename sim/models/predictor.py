@@ -15,6 +15,7 @@ from fedbound.sim.data.images import channels_first
 from fedbound.sim.data.labels import IGNORED
 from fedbound.sim.data.names import typed
 from fedbound.sim.data.new_rows import new_rows
+from fedbound.sim.data.packed import unpacked
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.description import Description
 from fedbound.sim.models.learner import as_tensor
@@ -109,16 +110,18 @@ class Predictor:
         about = self._about
         if about.text:
             return torch.stack(self._of_texts(about.text.read(given).rows, about.text, torch.clone))
-        rows = self._inputs(given.numpy(force=True) if isinstance(given, Tensor) else given)
+        given = given.numpy(force=True) if isinstance(given, Tensor) else given
+        rows, found = new_rows(given, about.preprocessing), []
         device = next(self.module.parameters()).device
+        at_once = max(2, _NUMBERS_AT_ONCE // max(math.prod(rows.shape[1:]), 1))
         with torch.no_grad(), cast_indices(self.module) if about.casts_indices else ExitStack():
-            parts = rows.split(max(2, _NUMBERS_AT_ONCE // max(rows[0].numel(), 1)))
-            found = [outputs_of(self.module, part.to(device), about.output) for part in parts]
+            for start in range(0, len(rows), at_once):
+                inputs = self._inputs(unpacked(rows[start : start + at_once]))
+                found.append(outputs_of(self.module, inputs.to(device), about.output))
         return torch.cat(found).cpu().double()
 
-    def _inputs(self, given: Any) -> Tensor:
+    def _inputs(self, rows: NDArray[Any]) -> Tensor:
         about, dtype = self._about, getattr(torch, self._about.dtype)
-        rows = new_rows(given, about.preprocessing)
         laid_out = channels_first(rows, [])
         if about.preprocessing.pixels and rows.dtype != np.uint8:
             raise InputError(f"the model was trained on uint8 pixels, and these are {rows.dtype}.")

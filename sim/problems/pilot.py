@@ -1,5 +1,6 @@
 """A pilot's users, split into folds, each standing for a much larger population."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -93,7 +94,7 @@ class Pilot:
         assert config.data is not None
         if not may_scale(config, self.data) and config.data.missing != "impute":
             return None
-        fitting = _MOST_COPIED * len(self.data.counts) // self.data.features.size
+        fitting = _MOST_COPIED * len(self.data.counts) // math.prod(self.data.features.shape)
         drawn = np.resize(users, min(self.clients, max(fitting, len(users))))
         return statistics_for(config, self._of(self.data, kept, drawn), self.clients)
 

@@ -23,10 +23,11 @@ from fedbound.sim.data.bounds import (
 )
 from fedbound.sim.data.curator import Array, Curator
 from fedbound.sim.data.federation import Federation
+from fedbound.sim.data.packed import largest_sizes, measured, unpacked, without_gaps
 from fedbound.sim.data.preprocessing import Scaling, Statistics, numeric_places
 from fedbound.sim.data.sizes import USUAL_SIZES
 from fedbound.sim.data.source import Flags, Integers, listed, quoted
-from fedbound.sim.data.statistics import Estimate, estimate
+from fedbound.sim.data.statistics import Estimate, by_columns, estimate
 from fedbound.sim.errors import InputError
 
 _CRUSHED = 0.2  # a column is lost if scaling leaves it less than this share of its due range
@@ -47,17 +48,18 @@ def scaled(
     ):
         raise InputError("the data has other columns than the stored run had. Restore it.")
     if statistics is None:
-        return _with_zeros_for_gaps(data), None
-    data = data.with_features(statistics.features.applied).with_notes(*statistics.notes)
+        return _with_zeros_for_gaps(data).with_features(unpacked), None
+    data = data.with_features(statistics.features.applied_to_features).with_notes(*statistics.notes)
+    data = data.with_features(unpacked)
     return data.with_labels(statistics.label.applied) if statistics.label else data, statistics
 
 
 def _with_zeros_for_gaps(data: Federation) -> Federation:
     """Fill the gaps of a table that has no statistics, and so no means to fill them with."""
     places = numeric_places(data.columns, 0)[0]
-    if not (places and any(np.isnan(rows[:, places]).any() for rows in data.all_features)):
+    if not (places and any(np.isnan(measured(rows, places)).any() for rows in data.all_features)):
         return data
-    return data.with_features(np.nan_to_num).with_notes(
+    return data.with_features(without_gaps).with_notes(
         "Warning: filled the gaps with 0, since the features are not scaled. For each column's "
         'private mean, set data.missing = "impute".'
     )
@@ -79,7 +81,7 @@ class _Columns(NamedTuple):
                 f"{data.features.shape[1:]}. Remove both keys, and scale by public constants."
             )
         places, names = numeric_places(data.columns, data.features.shape[1])
-        values = data.features[:, places].astype(np.float64, copy=False)
+        values = measured(data.features, places).astype(np.float64, copy=False)
         if with_label:
             values = np.column_stack([values, data.labels.reshape(len(values), -1)])
             names += [data.label_name] * data.classes
@@ -171,12 +173,16 @@ def _lost(sample: Array, found: Estimate, bounds: Array) -> Flags:
 
     This reads the raw rows, so it may only cause a refusal.
     """
-    within = np.where(np.isnan(sample), np.nan, np.fmin(np.fmax(sample, bounds[0]), bounds[1]))
-    ends = percentiles(within, 10, 90)
-    with warnings.catch_warnings(action="ignore"):
-        due = np.ptp(ends, 0) / np.nanstd(within, 0)
-    left = np.ptp(ends.clip(found.low, found.high), 0) / found.spread[0]
-    return (np.isnan(sample).mean(0) < 0.5) & (left < _CRUSHED * due)
+
+    def crushed(rows: Array, bounds: Array, low: Array, high: Array, spread: Array) -> Flags:
+        within = np.where(np.isnan(rows), np.nan, np.fmin(np.fmax(rows, bounds[0]), bounds[1]))
+        ends = percentiles(within, 10, 90)
+        with warnings.catch_warnings(action="ignore"):
+            due = np.ptp(ends, 0) / np.nanstd(within, 0)
+        left = np.ptp(ends.clip(low, high), 0) / spread[0]
+        return (np.isnan(rows).mean(0) < 0.5) & (left < _CRUSHED * due)
+
+    return by_columns(crushed, sample, bounds, found.low, found.high, found.spread, axis=0)
 
 
 def _too_noisy(columns: _Columns, lost: Integers, spec: Data) -> InputError:
@@ -211,7 +217,7 @@ def warning_on_scales(data: Federation, model: Model) -> Iterator[str]:
     """From the raw rows, so it is a note for the run's owner and no part of a release."""
     if data.features.ndim != 2 or (model.is_own and not data.columns):
         return
-    largest = np.fmax(np.fmax.reduce(data.features), -np.fmin.reduce(data.features))
+    largest = largest_sizes(data.features)
     names = data.feature_names or [str(k) for k in range(len(largest))]
     named = dict(zip(names, largest, strict=True))
     sizes = {name: size for name, size in named.items() if size > 0}

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from fedbound.sim.data.curator import MOST_VALUES, Array, Curator
 from fedbound.sim.data.names import ordered
-from fedbound.sim.data.source import Coded, Flags, Integers, Where, first
+from fedbound.sim.data.source import Coded, Flags, Integers, Where, distinct, first
 from fedbound.sim.errors import InputError
 
 COMMON = 0.1  # what this share of the users have must not be lost in the noise
@@ -25,7 +25,7 @@ def require_several(flags: Flags, owners: Integers, where: Where, what: str) -> 
     Whether any row has it is then the same in all neighbouring data sets that are accepted.
     `owners` has the users of the training rows, which come first.
     """
-    if flags.any() and len(np.unique(owners[flags[: len(owners)]])) < 2:
+    if flags.any() and len(distinct(owners[flags[: len(owners)]])) < 2:
         raise InputError(
             f"{where(first(flags))}: {what}, and no other user has such a row. One user may not "
             "decide the form of a private model. Correct it, or remove the row."
@@ -40,18 +40,18 @@ def support(owners: Integers, codes: Integers, values: int) -> Array:
     """
     has = codes >= 0
     pairs = owners[has] * values + codes[has]
-    dense = len(pairs) and pairs.max() < 16 * len(pairs)  # counting is faster than sorting
+    dense = len(pairs) and pairs.max() < 4 * len(pairs)  # counting is faster than sorting
     users, codes = np.divmod(
-        np.flatnonzero(np.bincount(pairs)) if dense else np.unique(pairs), values
+        np.flatnonzero(np.bincount(pairs)) if dense else distinct(pairs), values
     )
-    distinct = np.bincount(users)[users]
-    return np.bincount(codes, (distinct <= MOST_VALUES) / np.sqrt(distinct), values).astype(float)
+    each = np.bincount(users)[users]
+    return np.bincount(codes, (each <= MOST_VALUES) / np.sqrt(each), values).astype(float)
 
 
 def shared_values(owners: Integers, values: Coded) -> list[str]:
     """Return the commonest values, to suggest for a declaration. None is one user's alone."""
     has, size = values.codes >= 0, max(1, len(values.names))
-    users = np.bincount(np.unique(owners[has] * size + values.codes[has]) % size, minlength=size)
+    users = np.bincount(distinct(owners[has] * size + values.codes[has]) % size, minlength=size)
     least = max(2, min(_SHARED, COMMON * (owners.max() + 1)))
     common = np.argsort(-users, kind="stable")[:_MOST_SUGGESTED]
     return in_order([values.names[k] for k in common if users[k] >= least])

@@ -7,8 +7,8 @@ import numpy as np
 from fedbound.sim.config.data import Data
 from fedbound.sim.data import budget
 from fedbound.sim.data.bounds import are_near_one, declared_bounds, round_ranges, typical_rows
-from fedbound.sim.data.curator import Array
 from fedbound.sim.data.labels import Flat, numbers_of
+from fedbound.sim.data.packed import Rows, measured
 from fedbound.sim.data.preprocessing import Feature, numeric_places
 from fedbound.sim.data.source import Integers, Source
 from fedbound.sim.data.survey.poll import Poll
@@ -38,7 +38,7 @@ def decide_on_scaling(
     if not names or users >= budget.SCARCE * sigma * math.sqrt(len(names)):
         return bool(names)
     rows = typical_rows(poll.owners)
-    values = _rows(source, features, rows, spec)[:, places]
+    values = measured(_rows(source, features, rows, spec), places)
     if labels:
         numbers = numbers_of(labels.cells, spec, None, []).reshape(-1, labels.per_row)
         values = np.column_stack([values, numbers[rows]])
@@ -51,7 +51,7 @@ def decide_on_scaling(
     return True
 
 
-def _rows(source: Source, features: list[Feature], rows: Integers, spec: Data) -> Array:
+def _rows(source: Source, features: list[Feature], rows: Integers, spec: Data) -> Rows:
     if not isinstance(source.features, list):
         return source.features[rows].astype(np.float64)
     columns = [column.at(rows) for column in as_surveyed(source.features, features)]

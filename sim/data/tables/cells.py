@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbound.sim.data.curator import Array
-from fedbound.sim.data.names import is_text
+from fedbound.sim.data.names import by_cell, is_text
 from fedbound.sim.data.source import Integers, first
 from fedbound.sim.data.tables import numerals
 from fedbound.sim.data.tables.column import Column, floats, is_numeric
@@ -45,6 +45,12 @@ def cell_types(column: Column) -> Integers:
 
     A date's traits are its clock and its order. A quantity's is the decimal mark of its number.
     """
+    if column.converted is not None or not is_text(column.cells):
+        return _types_of_each(column)
+    return by_cell(lambda cells: _types_of_each(column._replace(cells=cells)), column.cells)
+
+
+def _types_of_each(column: Column) -> Integers:
     cells, found = column.cells, np.full((3, len(column.cells)), NONE)
     types = found[0]
     types[:] = Cell.WORD

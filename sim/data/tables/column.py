@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedbound.sim.data.names import MISSING, is_text
+from fedbound.sim.data.names import MISSING, by_cell, is_text
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import IMPUTE, Flags, Integers, Where, quoted
 from fedbound.sim.errors import InputError
@@ -63,7 +63,7 @@ class Column(NamedTuple):
         if not is_text(cells):
             return pc.is_null(cells, nan_is_null=True).to_numpy()
         words = pa.array(["", *(() if self.holds_categories else MISSING)], cells.type)
-        return pc.is_in(pc.utf8_lower(_trimmed(cells)), words).to_numpy()
+        return by_cell(lambda c: pc.is_in(pc.utf8_lower(_trimmed(c)), words).to_numpy(), cells)
 
     def present(self) -> "Column":
         """Return the column without its gaps, if it may have any."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedbound.sim.data import limits
 from fedbound.sim.data.images import decode_images, holds_images
 from fedbound.sim.data.names import as_declared, categories, coded, is_blank, is_text
+from fedbound.sim.data.packed import Packed, Rows
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import Coded, Integers, first, listed, quoted
 from fedbound.sim.data.tables import numerals
@@ -69,7 +70,7 @@ def encode(
     origin: object,
     notes: list[str],
     reader: CellReader | None = None,
-) -> tuple[NDArray[Any], list[Feature]]:
+) -> tuple[Rows, list[Feature]]:
     """Return the rows' features, and how each column was read.
 
     Columns that are `known` are read as that says, each row by itself. Otherwise all the rows
@@ -119,29 +120,64 @@ def encode(
         width += len(feature.names)
         limits.check_shape((rows, width), origin)
     pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow has freed
+    return _packed(read, blocks, filled, rows).if_it_pays(), read
+
+
+def _packed(
+    read: list[Feature], blocks: list[list[_Block]], filled: dict[int, Integers], rows: int
+) -> Packed:
+    """Join the columns' blocks, and empty their list.
+
+    Outside the rows that `filled` lists for a column, its measures are NaN and the rest 0.
+    """
     # Hashed features are many, so their table is held in single precision.
-    features = np.zeros((width, rows), np.float32 if any(f.buckets for f in read) else np.float64)
-    ends = np.cumsum([len(feature.names) for feature in read])
-    for k, (feature, own) in enumerate(zip(read, np.split(features, ends[:-1]), strict=True)):
-        _fill(own, feature, blocks.pop(0), filled.get(k))
-    return features.T, read
+    dtype = np.float32 if any(feature.buckets for feature in read) else np.float64
+    sizes = [len(feature.names) - len(feature.categories) - feature.buckets for feature in read]
+    added = sum(
+        b.places.shape[1] for own in blocks for b in own if b.places is not None and b.width
+    )
+    numbers, values = np.zeros((sum(sizes), rows), dtype), np.zeros((added, rows), dtype)
+    places = np.zeros((added, rows), np.int32)
+    fixed: list[int] = []
+    slot = width = 0
+    for k, (feature, size) in enumerate(zip(read, sizes, strict=True)):
+        own, present = numbers[len(fixed) :][:size], filled.get(k, slice(None))
+        if k in filled:
+            own[: len(feature.measures)] = np.nan
+            if feature.flags_gaps:
+                own[-1] = 1
+                own[-1, present] = 0
+        start, width = width, width + len(feature.names)
+        fixed += [
+            *range(start, start + size - feature.flags_gaps),
+            *[width - 1] * feature.flags_gaps,
+        ]
+        for block in blocks.pop(0):
+            if block.places is None:
+                most = np.finfo(dtype).max
+                own[: block.width, present] = block.values.T.clip(-most, most)
+                own = own[block.width :]
+            elif block.width:
+                slots = slice(slot, slot := slot + block.places.shape[1])
+                places[slots] = start
+                places[slots, present] += block.places.T
+                values[slots, present] = _merged(block.places, block.values, dtype)
+            start += block.width
+    numbers, values, places = (np.ascontiguousarray(part.T) for part in (numbers, values, places))
+    return Packed(numbers, np.array(fixed, np.int64), values, places, width)
 
 
-def _fill(own: NDArray[Any], feature: Feature, blocks: list[_Block], rows: Integers | None) -> None:
-    """Write one column's [features, rows]. Outside `rows`, its measures are NaN and the rest 0."""
-    if rows is not None:
-        own[: len(feature.measures)] = np.nan
-        if feature.flags_gaps:
-            own[-1] = 1
-            own[-1, rows] = 0
-    for values, width, places in blocks:
-        if places is None:
-            most = np.finfo(own.dtype).max
-            own[:width, slice(None) if rows is None else rows] = values.T.clip(-most, most)
-        elif width:
-            for place, value in zip(places.T, values.T, strict=True):
-                own[place, np.arange(len(place)) if rows is None else rows] += value
-        own = own[width:]
+def _merged(places: Integers, values: NDArray[Any], dtype: type) -> NDArray[Any]:
+    """Return [slots, rows] of the values. Two that a hash gives one place are summed in the last.
+
+    So their sum is rounded here, and is the same in whatever precision the rows are unpacked.
+    """
+    merged = values.T.astype(dtype)
+    for k in range(1, len(merged)):
+        same = np.flatnonzero(places[:, k] == places[:, k - 1])
+        merged[k, same] = merged[k - 1, same] + values[same, k]
+        merged[k - 1, same] = 0
+    return merged
 
 
 def _images(column: Column, notes: list[str]) -> tuple[NDArray[np.uint8], list[Feature]]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedbound.sim.data.names import MISSING
+from fedbound.sim.data.names import MISSING, by_cell
 from fedbound.sim.data.source import Where, first, quoted
 from fedbound.sim.errors import InputError
 
@@ -43,7 +43,7 @@ def _pattern(mark: str) -> str:
 
 def matches(cells: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
     """Return which cells of text match a regular expression."""
-    return np.asarray(pc.match_substring_regex(cells, pattern))
+    return by_cell(lambda some: np.asarray(pc.match_substring_regex(some, pattern)), cells)
 
 
 def plain_values(cells: pa.ChunkedArray) -> NDArray[np.float64] | None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbound.sim.data.curator import Array
-from fedbound.sim.data.names import ordered
+from fedbound.sim.data.names import once_each, ordered
 from fedbound.sim.data.source import Coded, Flags
 from fedbound.sim.data.tables import numerals
 from fedbound.sim.data.tables.column import Column
@@ -50,8 +50,8 @@ class Quantities(NamedTuple):
 
 def read_quantities(cells: pa.ChunkedArray) -> Quantities:
     """Split each cell of trimmed text into its numbers and its unit."""
-    distinct = pc.unique(cells)
-    texts = pc.utf8_lower(distinct.cast(pa.string()))
+    spellings, rows = once_each(cells)
+    texts = pc.utf8_lower(spellings.combine_chunks().cast(pa.string()))
     texts = pc.replace_substring_regex(texts, r"^([\d.,]+[.,]\d\d?)-$", r"-\1")  # a ledger's 1.50-
     found = pc.extract_regex(texts, _QUANTITY)
     names = (field.name for field in found.type)
@@ -75,7 +75,6 @@ def read_quantities(cells: pa.ChunkedArray) -> Quantities:
     units = [unit_name(*each.split("|")) for each in spelt.dictionary.to_pylist()]
     units, codes = ordered(units, spelt.indices.to_numpy())
     rounded = has["currency"] | has["high"] | has["opening"] | has["closing"]
-    rows = pc.index_in(cells, distinct).to_numpy()
     return Quantities(
         Coded(units, np.where(fits, codes, -1)[rows]),
         pa.chunked_array([parts["low"].take(rows)]),

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbound.sim.data.curator import Array
+from fedbound.sim.data.names import once_each
 from fedbound.sim.data.preprocessing import Feature
 from fedbound.sim.data.source import Flags, first
 from fedbound.sim.data.tables import numerals
@@ -74,14 +75,16 @@ def read_times(cells: pa.ChunkedArray) -> Times:
     """Read a column of a temporal type, or of trimmed text in any of the usual spellings."""
     if holds_times(cells):
         return _stored(cells)
-    distinct = pc.unique(cells)
+    distinct, rows = once_each(cells)
     found, left = np.full((4, len(distinct)), np.nan), np.arange(len(distinct))
-    texts = pc.utf8_lower(distinct).fill_null("")
+    texts = pc.utf8_lower(distinct.combine_chunks()).fill_null("")
     for spelling in _SPELLINGS:
+        if not len(left):
+            break
         if (fits := numerals.matches(texts, f"^{spelling}$")).any():
             found[:, left[fits]] = _spelt(pc.extract_regex(texts.filter(fits), f"^{spelling}$"))
             texts, left = texts.filter(~fits), left[~fits]
-    month_first, day_first, hours, lasts = found[:, pc.index_in(cells, distinct).to_numpy()]
+    month_first, day_first, hours, lasts = found.take(rows, 1)
     return Times(month_first, day_first, hours, lasts == 1)
 
 
