@@ -11,6 +11,10 @@ import tomli_w
 from dp_accounting import get_sigma_gaussian
 
 import fedbound
+from fedbound.sim.config.file import parse_config
+from fedbound.sim.problems.binding import prepare
+from fedbound.sim.problems.pilot import Pilot
+from fedbound.sim.problems.population import with_copies_as_one
 
 from builders import command
 from stored_runs import summary
@@ -125,3 +129,38 @@ def test_what_cannot_be_forecast_is_refused(tmp_path, users, keys, arguments, me
     )
     assert (result.exit_code, (tmp_path / "a").exists()) == (2, False)
     assert message in result.stderr.splitlines()[-1]
+
+
+def pilot_run(folder, users=20, clients=1000, replicates=2, **protocol):
+    """The simulator of a pilot's first fold, and its number of distinct users."""
+    tables = config(folder, population(users), {"scale": "none"}, noise_multiplier=1, **protocol)
+    parsed = parse_config(tables | {"seed": 0, "replicates": replicates}, "pilot")
+    larger = parsed.protocol.model_copy(update={"cohort_size": 100, "noise_at": "server"})
+    parsed = parsed.model_copy(update={"protocol": larger.for_clients(clients)})
+    return prepare(parsed, next(Pilot(parsed, clients).folds(parsed)).most), users * 4 // 5
+
+
+@pytest.mark.parametrize(
+    ("protocol", "merges"),
+    [
+        ({"sampling": "fixed", "clip_norm": 0.05, "local_steps": 2}, True),
+        ({"noise": "banded", "bands": 3, "min_separation": 3, "server_momentum": 0.5}, True),
+        ({"cohorts": "replacement", "sampling": "fixed"}, True),
+        ({"sampling": "fixed", "batch_size": 2}, False),
+        ({"sampling": "fixed", "error_feedback": True, "clip_norm": 0.05}, False),
+    ],
+)
+def test_a_user_that_trains_once_for_its_copies_changes_no_model(tmp_path, protocol, merges):
+    run, users = pilot_run(tmp_path, cohort_size=1, **protocol)
+    *_, plain = run.rounds()
+    *_, merged = with_copies_as_one(run, users).rounds()
+    assert (merged.cohort.clients.shape[1] == users) == merges
+    np.testing.assert_allclose(merged.after.x, plain.after.x, atol=1e-5)
+
+
+def test_each_copy_joins_a_poisson_cohort_by_itself(tmp_path):
+    """Of 1,000 clients, the first 8 of the 16 users have 63 copies, and the others 62."""
+    run, users = pilot_run(tmp_path, replicates=40_000, cohort_size=1)
+    copies, there = with_copies_as_one(run, users).draws.cohort(0).draws, np.repeat([63, 62], 8)
+    np.testing.assert_allclose(copies.mean(0), there * 0.1, atol=0.045)
+    np.testing.assert_allclose(np.cov(copies.T), np.diag(there * 0.1 * 0.9), atol=0.16)

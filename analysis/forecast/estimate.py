@@ -14,9 +14,11 @@ from fedbound.checks.privacy.calibrated import calibrated
 from fedbound.sim.compute.devices import full_precision
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
+from fedbound.sim.data.source import distinct
 from fedbound.sim.models.learner import Learner
 from fedbound.sim.problems.binding import prepare
 from fedbound.sim.problems.pilot import Fold, Pilot
+from fedbound.sim.problems.population import with_copies_as_one
 
 CONFIDENCE = 0.95
 _STEADY = 0.005  # the share of the loss by which the simulation's own noise may move a forecast
@@ -91,8 +93,9 @@ class Trials:
 
 
 def _simulated(config: Config, problem: Learner) -> Runs:
+    users = len(distinct(problem.first_rows))
     with full_precision(), torch.no_grad():
-        for round_ in prepare(config, problem).rounds():
+        for round_ in with_copies_as_one(prepare(config, problem), users).rounds():
             x = round_.after.x
         problem.require_sound()
         features, labels = problem.held_out["test"]
@@ -103,7 +106,7 @@ def _simulated(config: Config, problem: Learner) -> Runs:
             losses=problem.row_losses(x, features, labels).cpu().numpy(),
             counts=problem.task.counts(labels).cpu().numpy(),
             fit=float(fit / problem.task.counts(problem.labels).sum()),
-            users=len(np.unique(problem.first_rows)),
+            users=users,
         )
 
 

@@ -1,6 +1,5 @@
 """A pilot's users, split into folds, each standing for a much larger population."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,7 +20,6 @@ from fedbound.sim.problems.scaling import may_scale, statistics_for
 FOLDS = 5
 _FEWEST_USERS = 2 * FOLDS
 _MOST_SIMULATED = 10**6  # clients: with more, a cohort is as good as drawn with replacement
-_MOST_COPIED = 2**24  # numbers, for the statistics
 
 
 class Fold(NamedTuple):
@@ -94,9 +92,8 @@ class Pilot:
         assert config.data is not None
         if not may_scale(config, self.data) and config.data.missing != "impute":
             return None
-        fitting = _MOST_COPIED * len(self.data.counts) // math.prod(self.data.features.shape)
-        drawn = np.resize(users, min(self.clients, max(fitting, len(users))))
-        return statistics_for(config, self._of(self.data, kept, drawn), self.clients)
+        # The noise is scaled down to these users, which is as if each were repeated.
+        return statistics_for(config, self._of(self.data, kept, users), self.clients)
 
     def _population(self, config: Config, data: Federation, given: Statistics | None) -> Learner:
         problem = build_problem(config, data=data, statistics=given)
