@@ -89,7 +89,7 @@ class Federation:
     def all_features(self) -> list[Any]:
         return [self.features, self.test_features, *(self.validation or ())[:1]]
 
-    def with_features(self, change: Callable[[Rows], Rows]) -> "Federation":
+    def with_features(self, change: Callable[[Any], Rows]) -> "Federation":
         held = self.validation and (change(self.validation[0]), self.validation[1])
         train, test = change(self.features), change(self.test_features)
         return replace(self, features=train, test_features=test, validation=held)

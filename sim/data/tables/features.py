@@ -131,7 +131,7 @@ def _packed(
     Outside the rows that `filled` lists for a column, its measures are NaN and the rest 0.
     """
     # Hashed features are many, so their table is held in single precision.
-    dtype = np.float32 if any(feature.buckets for feature in read) else np.float64
+    dtype: Any = np.float32 if any(feature.buckets for feature in read) else np.float64
     sizes = [len(feature.names) - len(feature.categories) - feature.buckets for feature in read]
     added = sum(
         b.places.shape[1] for own in blocks for b in own if b.places is not None and b.width
@@ -163,8 +163,7 @@ def _packed(
                 places[slots, present] += block.places.T
                 values[slots, present] = _merged(block.places, block.values, dtype)
             start += block.width
-    numbers, values, places = (np.ascontiguousarray(part.T) for part in (numbers, values, places))
-    return Packed(numbers, np.array(fixed, np.int64), values, places, width)
+    return Packed(numbers.T.copy(), np.array(fixed, int), values.T.copy(), places.T.copy(), width)
 
 
 def _merged(places: Integers, values: NDArray[Any], dtype: type) -> NDArray[Any]:
@@ -172,7 +171,7 @@ def _merged(places: Integers, values: NDArray[Any], dtype: type) -> NDArray[Any]
 
     So their sum is rounded here, and is the same in whatever precision the rows are unpacked.
     """
-    merged = values.T.astype(dtype)
+    merged: NDArray[Any] = values.T.astype(dtype)
     for k in range(1, len(merged)):
         same = np.flatnonzero(places[:, k] == places[:, k - 1])
         merged[k, same] = merged[k - 1, same] + values[same, k]
