@@ -18,22 +18,24 @@ from fedbound.sim.compute.allocator import keep_freed_memory
 
 from workloads import BATCH, CLIP_NORM, LOCAL_LR, NOISE_MULTIPLIER, WORKLOADS, answer
 
+_TOP_KEYS = "engine", "block_megabytes", "seed", "measure_every"
+
 
 def tables(name: str, changes: dict[str, Any], scratch: Path) -> dict[str, Any]:
     protocol = {"sampling": "fixed", "noise_at": "server", "local_lr": LOCAL_LR}
     protocol |= {"clip_norm": CLIP_NORM, "noise_multiplier": NOISE_MULTIPLIER}
     config = {"measure_every": 0, "replicates": changes.pop("replicates", 1)}
-    config |= {
-        key: changes.pop(key) for key in ("engine", "block_megabytes", "seed") if key in changes
-    }
+    config |= {key: changes.pop(key) for key in _TOP_KEYS if key in changes}
     if name == "W0":
         config["objective"] = {"shape": "quadratic", "dimension": 16, "clients": 64}
         return config | {"protocol": protocol | {"cohort_size": 16, "local_steps": 5} | changes}
     work = WORKLOADS[name]._replace(clients=changes.pop("clients", WORKLOADS[name].clients))
     np.savez(scratch / "rows.npz", **work.rows())
-    own = f"{Path(__file__).with_name('workloads.py')}:Mlp"
+    own = changes.pop("module", None)
     config["data"] = {"source": str(scratch / "rows.npz"), "test_fraction": 0}
-    config["model"] = {"kind": own if changes.pop("own_module", False) else work.kind}
+    config["data"]["classes"] = list(range(work.classes))
+    config["model"] = {"kind": f"{Path(__file__).with_name('workloads.py')}:{own}" if own else work.kind}
+    config["model"]["task"] = "classification"
     protocol |= {"cohort_size": work.cohort_size, "local_steps": work.local_steps}
     return config | {"protocol": protocol | {"batch_size": BATCH} | changes}
 

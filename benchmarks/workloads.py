@@ -26,6 +26,15 @@ class Mlp(nn.Module):
         return self.output(self.hidden(rows).relu())
 
 
+def small(dropout: float = 0.0) -> nn.Module:
+    """A small network for W1's rows."""
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(dropout), nn.Linear(32, 10))
+
+
+def small_with_dropout() -> nn.Module:
+    return small(0.1)
+
+
 def cnn() -> nn.Module:
     convolutions = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
     dense = [nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, 62)]

@@ -91,9 +91,9 @@ class _Recorder(Watcher, ServerRule):
         u, rows = part.updates, part.block.rows
         if not rows.start <= self._replicate < rows.stop:
             return
-        assert u.trained.path is not None
-        own = vars(u.own)
-        found: dict[str, Any] = u.trained.path._asdict()
+        path, own = u.trained.path, vars(u.own)
+        assert path is not None
+        found: dict[str, Any] = {k: getattr(path, k) for k in ("offsets", "gradients", "gates")}
         found |= {"last": u.trained.last_gradient, "mask": own.get("_mask")}
         found |= {"alpha": u.clipped.alpha, "noise": part.noise}
         found |= {k.removeprefix(_NOTED): v for k, v in own.items() if k.startswith(_NOTED)}

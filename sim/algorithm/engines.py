@@ -4,7 +4,8 @@ Engines differ only in how they get the gradients.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -15,15 +16,45 @@ from torch import Tensor
 from fedbound.sim.algorithm.method import Method
 from fedbound.sim.algorithm.problem import Indices, Local, Problem, Uniforms
 from fedbound.sim.algorithm.rules import Now, Own, Value
-from fedbound.sim.compute.norms import clipped
+from fedbound.sim.compute.norms import clipped, dot
 
 
-class Path(NamedTuple):
-    """Every local step of every client."""
+@dataclass(frozen=True)
+class Path:
+    """Every local step of every client.
 
-    offsets: Tensor  # [R, C, Q + 1, d]: u before the first step, and after each
-    gradients: Tensor  # [R, C, Q, d]
+    It stays in the coordinates that the clients trained in, which can be far fewer than the
+    parameters. Lengths and inner products are taken there, and whole vectors only on request.
+    """
+
+    local: Local
+    points: Sequence[Tensor]  # u [R, C, width] before the first step, and after each
+    slopes: Sequence[Tensor]  # each step's gradient
     gates: Tensor  # [R, C, Q]
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """The points as parameters, [R, C, Q + 1, d]."""
+        return torch.stack([*map(self.local.expand, self.points)], 2)
+
+    @cached_property
+    def gradients(self) -> Tensor:
+        """The slopes as parameters, [R, C, Q, d]."""
+        return torch.stack([*map(self.local.expand, self.slopes)], 2)
+
+    @cached_property
+    def gradient_sum(self) -> Tensor:
+        """The sum of each client's gradients, [R, C, d]."""
+        return self.local.expand(sum(self.slopes[1:], self.slopes[0]))
+
+    def lengths(self, vectors: Sequence[Tensor]) -> Tensor:
+        """Return the norms of some points or slopes, [R, C, their number]."""
+        return torch.stack([*map(self.local.length, vectors)], 2)
+
+    def along(self, vectors: Sequence[Tensor], direction: Tensor) -> Tensor:
+        """Return the inner products of some points or slopes with one vector [d] of parameters."""
+        own = self.local.projected(direction)
+        return torch.stack([dot(vector, own) for vector in vectors], 2)
 
 
 class Trained(NamedTuple):
@@ -42,7 +73,7 @@ def descend(
 ) -> Trained:
     u, blur = now.x.new_zeros((*shape, local.width)), method.blur
     gate = u.new_full(shape, blur.always, dtype=torch.bool)
-    offsets, gradients, gates, notes = [], [], [], []
+    points, slopes, gates, notes = [], [], [], []
     for q in range(method.local_steps):
         g = direction = local.gradient(u, q)
         rate = method.scheduled("local_lr", now, q)
@@ -50,8 +81,8 @@ def descend(
             here = now._replace(step=q, local_lr=rate, gradient_at=partial(local.again, q=q))
             direction = rule.direction(direction, u, own, here)
         if keep_path:
-            offsets.append(local.expand(u).clone())
-            gradients.append(local.expand(g))
+            points.append(u.clone())
+            slopes.append(g)
         if q:
             gate = blur.pull(u, local, gate, rate, now)
         if isinstance(rate, Tensor):
@@ -62,7 +93,7 @@ def descend(
         notes.append(local.note(g))
     update, path, last = local.expand(u), None, None
     if keep_path:
-        path = Path(*(torch.stack(v, 2) for v in ([*offsets, update], gradients, gates)))
+        path = Path(local, [*points, u], slopes, torch.stack(gates, 2))
     if method.last_gradient:
         last = local.expand(local.gradient(u, method.local_steps))
     return Trained(update, local.steepest(notes), last, path)
@@ -119,11 +150,16 @@ def train_loop(
 
     vars(own).update({name: joined([vars(s)[name] for s in states]) for name in vars(states[0])})
     updates, norms, lasts, paths = zip(*results, strict=True)
+    path = None
+    if keep_path:
+        points = [*map(joined, zip(*(own.points for own in paths), strict=True))]
+        slopes = [*map(joined, zip(*(own.slopes for own in paths), strict=True))]
+        path = Path(local, points, slopes, joined([own.gates for own in paths]))
     return Trained(
         update=joined(updates),
         max_grad_norm=joined(norms),
         last_gradient=joined(lasts) if method.last_gradient else None,
-        path=Path(*map(joined, zip(*paths, strict=True))) if keep_path else None,
+        path=path,
     )
 
 

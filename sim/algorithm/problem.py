@@ -92,12 +92,17 @@ class Local(ABC):
         """One more gradient on that minibatch, which a rule has asked for."""
         return self.gradient(u, q)
 
-    def norm(self, vectors: Tensor) -> Tensor:
+    def length(self, vectors: Tensor) -> Tensor:
+        """Return the norms [R, C] that these vectors have as parameters."""
         return quick_norm(vectors)
+
+    def projected(self, direction: Tensor) -> Tensor:
+        """Return a vector [d] of parameters in these coordinates, for inner products with it."""
+        return direction
 
     def note(self, g: Tensor) -> Tensor:
         """What `steepest` needs of the gradient just taken."""
-        return self.norm(g)
+        return self.length(g)
 
     def steepest(self, notes: list[Tensor]) -> Tensor:
         """[R, C]: the largest norm of those gradients."""
@@ -105,7 +110,7 @@ class Local(ABC):
 
     def beyond(self, u: Tensor, radius: Value) -> Tensor:
         """BLUR's gate, ‖u‖ > radius."""
-        return self.norm(u) > radius
+        return self.length(u) > radius
 
     def expand(self, vectors: Tensor) -> Tensor:
         """As parameters [R, C, d]."""
@@ -173,6 +178,11 @@ class Problem(ABC):
     def one_at_a_time(self) -> bool:
         """Whether each client trains alone, so that torch's generator can be seeded by its name."""
         return self.draws_its_own and self.keys is not None
+
+    @property
+    def local_width(self) -> int:
+        """The most coordinates that a client trains in."""
+        return len(self.start)
 
     @property
     def sizes(self) -> list[int]:

@@ -1,11 +1,11 @@
 """One round: sample, train, send, bound, sum, add noise, and step. There is no other."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from fedbound.sim.compute.devices import upload
 from fedbound.sim.compute.norms import clipped, discard_non_finite
 from fedbound.sim.compute.threads import side_by_side
 
+Job = TypeVar("Job")
+Done = TypeVar("Done")
 _SMALL_ROUND = 2**19  # numbers, up to which one thread is faster than several
 _CLIP_NORMS = 1e-30, 1e30
 
@@ -66,7 +68,7 @@ def step(run: "Simulator", state: State, watcher: Watcher) -> Round:
     present, changes = upload(cohort.present, now.x.device), []
     counts = cohort.weights(run.problem, method)
     weights = None if counts is None else upload(counts, now.x.device).to(now.x.dtype)
-    parts = list(blocks(len(present), present.shape[1], run.clients_at_once))
+    parts = run.blocks(len(present), present.shape[1])
     with run.training(state, now, cohort, parts, watcher.keep_path) as trained:
         sums = Sums(method, run.draws, now, present, run.widths)
         for block in parts:
@@ -205,9 +207,31 @@ class Simulator:
             with self.draws.for_problem(now.round, Purpose.BATCHES, block, clients):
                 return self.updates(state, now, block.rows, clients, samples, keep_path)
 
-        problem = self.problem
         state.clients.settle()
-        if not (problem.by_hand and problem.start.is_cpu and self.engine is train_batched):
-            return nullcontext(map(train, parts))
-        numbers = len(parts) * math.prod(parts[0].shape) * problem.gradient_cost
-        return side_by_side(train, parts, torch.get_num_threads() if numbers > _SMALL_ROUND else 1)
+        return self.in_lanes(train, parts, cohort.clients.size)
+
+    def blocks(self, replicates: int, columns: int, holds: int = 0) -> list[Block]:
+        """Split the slots into blocks. Each slot `holds` so many numbers besides its gradient's.
+
+        Several blocks are made an even number if that is possible, so that two lanes end together.
+        """
+        cost, slots = self.problem.gradient_cost, replicates * columns
+        most = (
+            max(1, self.clients_at_once * cost // (cost + holds)) if holds else self.clients_at_once
+        )
+        if slots > most and self._has_lanes:
+            most = math.ceil(slots / 2 / math.ceil(slots / 2 / most))
+        return list(blocks(replicates, columns, most))
+
+    def in_lanes(
+        self, work: Callable[[Job], Done], jobs: Iterable[Job], slots: int
+    ) -> AbstractContextManager[Iterator[Done]]:
+        """Return `map(work, jobs)`, from several threads if the problem allows it and it pays."""
+        if not self._has_lanes:
+            return nullcontext(map(work, jobs))
+        large = slots * self.problem.gradient_cost > _SMALL_ROUND
+        return side_by_side(work, jobs, torch.get_num_threads() if large else 1)
+
+    @property
+    def _has_lanes(self) -> bool:
+        return self.problem.by_hand and self.problem.start.is_cpu and self.engine is train_batched

@@ -1,5 +1,7 @@
 """Norms and inner products that neither overflow nor drift, at the speed of float32."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
@@ -10,6 +12,9 @@ _RUN = 256  # entries that float32 can sum without drift
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
+    """Inner products along the last axis, in float64. `b` broadcasts against `a`."""
+    if _converts_in_parts(a) and a.shape[-1] == b.numel():
+        return _in_parts(lambda part: part @ b.flatten().double(), a)
     if b.dim() == 1:
         return a.double() @ b.double()
     return (a.double() * b.double()).sum(-1)
@@ -17,12 +22,20 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 def norm(vectors: Tensor) -> Tensor:
     """Euclidean norms, in float64 so that float32 entries neither leave its range nor drift."""
-    if vectors.numel() > _CACHED and vectors.is_cpu and vectors.dtype == torch.float32:
-        parts = vectors.reshape(-1, vectors.shape[-1]).split(max(1, _CACHED // vectors.shape[-1]))
-        norms = [torch.linalg.vector_norm(part.double(), dim=-1) for part in parts]
-        return torch.cat(norms).view(vectors.shape[:-1])
+    if _converts_in_parts(vectors):
+        return _in_parts(lambda part: torch.linalg.vector_norm(part, dim=-1), vectors)
     last = vectors.dim() - 1  # on `meta`, torch 2.11 keeps an axis of length 1 that is given as −1
     return torch.linalg.vector_norm(vectors, dim=last, dtype=torch.float64)
+
+
+def _converts_in_parts(vectors: Tensor) -> bool:
+    return vectors.dtype == torch.float32 and vectors.is_cpu and vectors.numel() > _CACHED
+
+
+def _in_parts(reduce: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
+    """Return one number for each vector, from float64 copies of a few vectors at a time."""
+    parts = vectors.reshape(-1, vectors.shape[-1]).split(max(1, _CACHED // vectors.shape[-1]))
+    return torch.cat([reduce(part.double()) for part in parts]).view(vectors.shape[:-1])
 
 
 def quick_norm(vectors: Tensor) -> Tensor:

@@ -1,11 +1,24 @@
-"""Many small matrix products at once."""
+"""Matrix products, each by the library that is fastest for its shape on a CPU."""
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _SMALL = 2**16  # multiplications in one product; NumPy's BLAS starts no threads for so few
 _LARGE = 2**20  # from which torch may as well take one product after another
+_WIDE = 2**22  # from which oneDNN's speed outweighs copying to and from its tensors
+
+
+def wide_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """Return rows [..., inputs] times the transpose of weight [outputs, inputs], without autograd.
+
+    torch's usual BLAS leaves out AVX-512 on AMD's processors, and is then half as fast as oneDNN.
+    """
+    suits = rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if suits and rows.numel() * len(weight) >= _WIDE and len(weight) >= 16:
+        return functional.linear(rows.to_mkldnn(), weight.to_mkldnn()).to_dense()
+    return rows @ weight.T
 
 
 def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

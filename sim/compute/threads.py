@@ -5,41 +5,44 @@ waiting, stay in one core's cache, and have their NumPy calls shared out too.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
 
-from fedbound.sim.compute.blocks import Block
 from fedbound.sim.compute.devices import threads
 
+Part = TypeVar("Part")
 T = TypeVar("T")
 _MOST_LANES = 8  # each holds a block's tensors
 
 
 @contextmanager
 def side_by_side(
-    work: Callable[[Block], T], parts: Sequence[Block], cores: int
+    work: Callable[[Part], T], parts: Iterable[Part], cores: int
 ) -> Iterator[Iterator[T]]:
     """`map(work, parts)` on so many cores, at most a block for each lane ahead of its reader.
 
     The reader gets a lane's share of the pool too, whose idle threads would spin on their cores.
+    `parts` is read in order, and only by the reader's thread.
     """
-    lanes = min(cores, len(parts), _MOST_LANES)
-    if lanes == 1:
+    later = iter(parts)
+    first = list(islice(later, min(cores, _MOST_LANES)))
+    if (lanes := len(first)) == 1:
         with threads(cores):
-            yield map(work, parts)
+            yield map(work, chain(first, later))
         return
     inference = torch.is_inference_mode_enabled()
 
-    def in_lane(block: Block) -> T:
+    def in_lane(block: Part) -> T:
         with torch.inference_mode(inference), torch.no_grad():  # a thread has modes of its own
             return work(block)
 
     def in_order(ahead: deque[Future[T]]) -> Iterator[T]:
-        for block in parts[lanes:]:
+        for block in later:
             ahead.append(pool.submit(in_lane, block))
             yield ahead.popleft().result()
         while ahead:
@@ -48,6 +51,6 @@ def side_by_side(
     with threads(cores // lanes):
         pool = ThreadPoolExecutor(lanes, "fedbound", torch.set_num_threads, (cores // lanes,))
         try:
-            yield in_order(deque(pool.submit(in_lane, block) for block in parts[:lanes]))
+            yield in_order(deque(pool.submit(in_lane, block) for block in first))
         finally:
             pool.shutdown(cancel_futures=True)

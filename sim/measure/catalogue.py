@@ -177,13 +177,14 @@ _DECLARED = [
 
     _step("gate", "whether BLUR's gate is on; never for λ = 0, unless it is always on",
           lambda v: v.path.gates, kind="flag"),
-    _step("offset_norm", "‖u_q‖, before the step", lambda v: v.norm(v.path.offsets[:, :, :-1]),
+    _step("offset_norm", "‖u_q‖, before the step", lambda v: v.path.lengths(v.path.points[:-1]),
           size=lambda z: z.slip * (z.values["offset_norm"] > 0)),
-    _step("step_grad_norm", "‖g_q‖", lambda v: v.norm(v.path.gradients), size=lambda z: z.gradient),
+    _step("step_grad_norm", "‖g_q‖",
+          lambda v: v.path.lengths(v.path.slopes), size=lambda z: z.gradient),
     _step("offset_along", "⟨u_q, r⟩", lambda v: v.along[..., :-1], size=lambda z: z.local),
     _step("next_offset_along", "⟨u_{q+1}, r⟩", lambda v: v.along[..., 1:], size=lambda z: z.local),
     _step("gradient_along", "⟨g_q, r⟩",
-          lambda v: v.dot(v.path.gradients, v.r), size=lambda z: z.values["max_grad_norm"]),
+          lambda v: v.path.along(v.path.slopes, v.r), size=lambda z: z.values["max_grad_norm"]),
     _everyone("step_drift", "mean ‖u_{q+1}‖²", lambda v: v.all.mean["step_drift"], table="drift",
               size=lambda z: z.slip * z.values["step_drift"] ** 0.5),
 

@@ -3,9 +3,9 @@
 Every client trains from the round's x, the cohort on the minibatches that it really used.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,14 +15,16 @@ from fedbound.sim.algorithm.clients import Updates
 from fedbound.sim.algorithm.draws import Cohort, Purpose, RandomDraws
 from fedbound.sim.algorithm.engines import Path
 from fedbound.sim.algorithm.enumeration import EnumeratedDraws
-from fedbound.sim.algorithm.problem import Indices
+from fedbound.sim.algorithm.problem import Indices, Uniforms
 from fedbound.sim.algorithm.rules import Now
 from fedbound.sim.algorithm.state import State
 from fedbound.sim.algorithm.step import Simulator
-from fedbound.sim.compute.blocks import Block, Gathered, Measured, blocks
+from fedbound.sim.compute.blocks import Block, Gathered, Measured
 from fedbound.sim.compute.devices import upload
 from fedbound.sim.compute.norms import dot, norm
 from fedbound.sim.measure.quantity import Detail
+
+Found = TypeVar("Found")
 
 
 class Expected(NamedTuple):
@@ -52,21 +54,32 @@ class Population:
         self._detail, self._gathered, self._steps = detail, Gathered(), Gathered()
 
     def add(self, block: Block, clients: Indices, updates: Updates) -> None:
-        path = updates.trained.path
+        """Take in a block of the round itself, if the round holds all N clients."""
+        self._gather(block, *self._of_block(block, clients, updates))
+
+    def _gather(self, block: Block, each: Measured, sums: Measured, by_step: Measured) -> None:
+        self._gathered.add(block, each, sums)
+        self._steps.add(block, {}, by_step)
+
+    def _of_block(
+        self, block: Block, clients: Indices, updates: Updates
+    ) -> tuple[Measured, Measured, Measured]:
+        """Return each client's values, the block's sums, and its sums for each local step."""
+        path, by_step = updates.trained.path, {}
         assert path is not None
         shares = self._shares(block, clients)
         each, sums = {} if shares is None else {"share": shares}, dict[str, Tensor]()
         if Detail.MEANS in self._detail:
-            each |= {"offsets": path.offsets, "step_grad_norm": norm(path.gradients)}
+            each |= {"offsets": path.offsets, "step_grad_norm": path.lengths(path.slopes)}
             steps = {"offset": path.offsets, "gradient": path.gradients}
             if Detail.EXACT in self._detail:
                 steps["exact"] = exact_gradients(self._run, updates.now, clients, path)
-            self._steps.add(block, {}, {name: _summed(v, shares, 1) for name, v in steps.items()})
+            by_step = {name: _summed(v, shares, 1) for name, v in steps.items()}
         if Detail.POPULATION in self._detail:
             values, terms = self._measured(block, clients, updates, path)
             each |= values
             sums = {k: _summed(v, shares, (1, 2) if v.dim() > 3 else 1) for k, v in terms.items()}
-        self._gathered.add(block, each, sums)
+        return each, sums, by_step
 
     def _shares(self, block: Block, clients: Indices) -> Tensor | None:
         """How many clients each slot counts as, if not one."""
@@ -79,12 +92,15 @@ class Population:
     ) -> tuple[Measured, Measured]:
         """Each client's values, and its terms of the means."""
         each = _client_values(updates, path, self._gradient[block.rows])
-        terms = {"update": updates.clipped.message, "step_drift": norm(path.offsets[:, :, 1:]) ** 2}
+        terms = {
+            "update": updates.clipped.message,
+            "step_drift": path.lengths(path.points[1:]) ** 2,
+        }
         if Detail.CAUSES in self._detail:
             terms |= {
                 "masked": updates.masked,
                 "raw": updates.raw,
-                "gradients": path.gradients.sum(2),
+                "gradients": path.gradient_sum,
             }
         if Detail.PATH in self._detail:
             with self._run.draws.for_problem(0, Purpose.DIRECTION, block, clients):
@@ -103,8 +119,8 @@ class Population:
 
     def train_everyone(self, cohort: Cohort) -> None:
         """For a round whose own blocks do not hold all N clients."""
-        for block, clients, updates in self._everyone(cohort):
-            self.add(block, clients, updates)
+        for block, measured in self._everyone(cohort, self._of_block):
+            self._gather(block, *measured)
 
     @cached_property
     def each(self) -> Measured:
@@ -152,12 +168,15 @@ class Population:
             alpha = run.draws.expectation(t, alpha)
         elif run.stochastic:
             other, alpha = torch.zeros_like(update), torch.zeros_like(alpha)
-            for block, members, updates in self._everyone(None):
-                sent, shares = updates.clipped, self._shares(block, members)
-                other[block.rows] += _summed(sent.message, shares, 1) / clients
-                alpha[block.rows] += _summed(sent.alpha, shares, 1) / clients
+            for block, (of_messages, of_factors) in self._everyone(None, self._sent):
+                other[block.rows] += of_messages / clients
+                alpha[block.rows] += of_factors / clients
             variance = norm(update - other) ** 2 / 2
         return Expected(update, other / self._now.tau + self._gradient, alpha, variance)
+
+    def _sent(self, block: Block, clients: Indices, updates: Updates) -> tuple[Tensor, Tensor]:
+        sent, shares = updates.clipped, self._shares(block, clients)
+        return _summed(sent.message, shares, 1), _summed(sent.alpha, shares, 1)
 
     def bias_share(self, stage: Tensor) -> Tensor:
         """τb telescopes from what is sent down to −τ∇f, and each stage has ⟨b, stage⟩/τ of ‖b‖².
@@ -174,14 +193,20 @@ class Population:
             else share
         )
 
-    def _everyone(self, cohort: Cohort | None) -> Iterator[tuple[Block, Indices, Updates]]:
-        """All N clients, the cohort on its own minibatches; without one, all on new ones."""
+    def _everyone(
+        self, cohort: Cohort | None, measure: Callable[[Block, Indices, Updates], Found]
+    ) -> Iterator[tuple[Block, Found]]:
+        """Train all N clients, and yield what `measure` finds in each block of them.
+
+        The cohort trains on its own minibatches. Without one, all clients draw new ones.
+        """
         run, now, t, x = self._run, self._now, self._now.round, self._now.x
         assert isinstance(run.draws, RandomDraws)
         purpose = Purpose.SECOND_PASS if cohort is None else Purpose.POPULATION
         draw = run.draws.samples(t, purpose)
         now = now._replace(chance=now.chance._replace(again=cohort is None))
-        for block in blocks(len(x), run.problem.clients, run.clients_at_once):
+
+        def drawn(block: Block) -> tuple[Block, Indices, Uniforms | None]:
             first, stop = block.columns.start, block.columns.stop
             clients = np.tile(np.arange(first, stop), (block.shape[0], 1))
             samples = draw(block.rows.start, clients)
@@ -191,17 +216,26 @@ class Population:
                 samples[rows, members[rows, slots] - first] = cohort.samples[block.rows][
                     rows, slots
                 ]
+            return block, clients, samples
+
+        def train(job: tuple[Block, Indices, Uniforms | None]) -> tuple[Block, Found]:
+            block, clients, samples = job
             with run.draws.for_problem(t, purpose, block, clients):
                 updates = run.updates(
                     self._state, now, block.rows, clients, samples, cohort is not None
                 )
-            yield block, clients, updates
+            return block, measure(block, clients, updates)
+
+        path = 0 if cohort is None else 2 * run.method.local_steps * run.problem.local_width
+        parts = run.blocks(len(x), run.problem.clients, path)
+        with run.in_lanes(train, map(drawn, parts), len(x) * run.problem.clients) as found:
+            yield from found
 
 
 def _summed(values: Tensor, shares: Tensor | None, axes: int | tuple[int, int]) -> Tensor:
     if shares is not None:
         values = values * shares[(..., *[None] * (values.dim() - 2))]
-    return values.sum(axes, dtype=torch.float64)
+    return values.sum(axes).double()  # torch sums pairwise, so float32 keeps all but a bit or two
 
 
 def exact_gradients(run: Simulator, now: Now, clients: Indices, path: Path) -> Tensor:
@@ -216,8 +250,8 @@ def _client_values(updates: Updates, path: Path, gradient: Tensor) -> Measured:
     return {
         "alpha": updates.clipped.alpha,
         "masked_norm": updates.clipped.norm_before,
-        "alignment": dot(gradient[:, None], updates.masked),
-        "gradient_alignment": dot(gradient[:, None], path.gradients.mean(2)),
+        "alignment": dot(updates.masked, gradient[:, None]),
+        "gradient_alignment": dot(path.gradient_sum, gradient[:, None]) / len(path.slopes),
         "max_grad_norm": updates.trained.max_grad_norm,
     }
 

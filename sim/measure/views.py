@@ -67,7 +67,7 @@ class ClientView(_View):
     def along(self) -> Tensor:
         assert self.path is not None
         assert self.r is not None
-        return norms.dot(self.path.offsets, self.r)
+        return self.path.along(self.path.points, self.r)
 
     @property
     def exact(self) -> Tensor:

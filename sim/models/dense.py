@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fedbound.sim.algorithm.draws import Purpose, generator
 from fedbound.sim.algorithm.problem import Constants
+from fedbound.sim.compute.products import wide_product
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.errors import InputError
@@ -59,20 +60,20 @@ class Dense(Learner):
 
     def predict(self, x: Tensor, features: Tensor) -> Tensor:
         tensors = self.split(x)
-        first = tensors[0] @ features.flatten(1).mT
-        return self._layers.forward(first, tensors[1:])[-1].mT
+        return self._layers.forward(_first(tensors[0], features.flatten(1)), tensors[1:])[-1].mT
 
     def weighted_loss(
         self, x: Tensor, features: Tensor, labels: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """In float64, since proven constants make f's own rounding matter."""
-        (weight, *rest), inputs = self.split(x.double()), features.flatten(1).double()
-        every = labels.expand(len(x), *labels.shape), weights.expand(len(x), -1)
+        """One layer takes float64, since its proven constants make f's own rounding matter."""
+        dtype = torch.float64 if len(self.widths) == 2 else x.dtype
+        (weight, *rest), inputs = self.split(x.to(dtype)), features.flatten(1).to(dtype)
+        every = labels.expand(len(x), *labels.shape), weights.to(dtype).expand(len(x), -1)
         gradient = inputs.new_empty(x.shape)
         of_weight, *later = self.split(gradient)
-        error, logits = self._layers.backward(weight @ inputs.mT, rest, *every, later)
+        error, logits = self._layers.backward(_first(weight, inputs), rest, *every, later)
         of_weight.copy_(error @ inputs)
-        return self.task.of_each(logits.mT, labels) @ weights, gradient
+        return self.task.of_each(logits.double().mT, labels) @ weights, gradient
 
     def module(self, point: Tensor) -> nn.Module:
         with torch.device("meta"):
@@ -103,3 +104,8 @@ class Dense(Learner):
             for size, inputs in zip(sizes, self.widths, strict=False)
         ]
         return torch.tensor(np.concatenate(layers), dtype=dtype)
+
+
+def _first(weights: Tensor, inputs: Tensor) -> Tensor:
+    """Return the first layer's products [R, outputs, B], for R models on the same rows."""
+    return wide_product(inputs, weights.flatten(0, 1)).T.unflatten(0, weights.shape[:2])

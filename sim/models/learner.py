@@ -306,6 +306,13 @@ class Learner(Problem):
         return len(self.start) + (self.sample_width or typical) * self.row_cost + self._span_cost
 
     @property
+    def local_width(self) -> int:
+        if self.layers is None or not self.most_rank:
+            return len(self.start)
+        inputs, outputs = self.layers.widths[:2]
+        return len(self.start) - (inputs - self.most_rank) * outputs
+
+    @property
     def evaluation_cost(self) -> int:  # type: ignore[override]
         return len(self.labels) * self.row_cost
 

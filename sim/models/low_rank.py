@@ -19,7 +19,7 @@ from fedbound.sim.algorithm.rules import Value
 from fedbound.sim.compute.blocks import blocks
 from fedbound.sim.compute.devices import upload
 from fedbound.sim.compute.norms import norm, quick_norm, squares_fit
-from fedbound.sim.compute.products import product
+from fedbound.sim.compute.products import product, wide_product
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.models.layers import Layers
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _SMALLEST_LAYER = 2**12
 _PASS = 40  # multiplications that take as long as a step's passes over one stored number
 _GROUP = 2**18  # numbers in the rows that a CPU multiplies at once, and keeps in its cache
+_CANCELLING = 3  # times the norm that its terms may be, if it is to keep all but its last few bits
 
 
 def pays(widths: Sequence[int], counts: Indices, protocol: Protocol) -> bool:
@@ -104,14 +105,13 @@ class Span(Local):
         self._gram, at_x = table[..., :rank], table[..., 2 * rank :]
         self._groups: list[tuple[slice, Tensor]] = []
         at_once = min(_GROUP // (rank * inputs), columns) if x.is_cpu else columns
-        transposed = weight.mT.contiguous()
         for replicates, some in blocks(len(x), columns, at_once):
             first = replicates.start * columns
             group = slice(first + some.start, first + some.stop)
             used = int(ranks[group].max())
             chosen = rows[group, :used].flatten()
             basis_rows = features.index_select(0, chosen).view(-1, used, inputs)
-            at_x[group, :used] = basis_rows @ transposed[replicates.start]
+            at_x[group, :used] = wide_product(basis_rows, weight[replicates.start])
             if problem.grams is None:
                 self._gram[group, :used, :used] = basis_rows.bmm(basis_rows.mT)
             self._groups.append((group, basis_rows))
@@ -153,22 +153,37 @@ class Span(Local):
         errors, grams = map(torch.cat, zip(*self._noted, strict=True))
         return _norms(errors, grams, torch.stack(notes)).amax(0)
 
-    def norm(self, vectors: Tensor) -> Tensor:
-        return _norms(self._first(vectors), self._gram, quick_norm(vectors[..., self._size :]))
+    def length(self, vectors: Tensor) -> Tensor:
+        """⟨A, GA⟩ loses digits where the rows' terms cancel, and is then taken more precisely.
+
+        A GPU cannot be asked where that is, so there it always is.
+        """
+        if vectors.is_cpu:
+            estimate = self._estimated_length(vectors)
+            terms = quick_norm(vectors[..., : self._size]) * self._longest_row.view_as(estimate)
+            if (terms <= _CANCELLING * estimate).all():
+                return estimate
+        if vectors.dtype == torch.float64:
+            return norm(self.expand(vectors))
+        a, others = self._first(vectors).double(), quick_norm(vectors[..., self._size :])
+        squares = a.bmm(self._exact_gram).mul_(a).sum((1, 2)).clamp_(min=0)
+        return squares.sqrt_().view_as(others).hypot_(others)
+
+    def projected(self, direction: Tensor) -> Tensor:
+        """The first layer's part of ⟨AᵀX, r⟩ is ⟨Aᵀ, rXᵀ⟩, so each client has a vector."""
+        shape = self._layers.shapes[0]
+        weight, rest = direction[: math.prod(shape)].view(shape), direction[math.prod(shape) :]
+        own = direction.new_zeros((*self._points.shape[:2], self.width))
+        own[..., self._size :] = rest
+        for group, rows in self._groups:
+            self._first(own)[group, :, : rows.shape[1]] = (rows.to(weight.dtype) @ weight.T).mT
+        return own
 
     def beyond(self, u: Tensor, radius: Value) -> Tensor:
-        """The update itself decides wherever the rounding of ⟨A, GA⟩ could.
-
-        A GPU cannot be asked where that is, so it takes the products in float64 instead.
-        """
-        if not u.is_cpu and u.dtype == torch.float64:
-            return norm(self.expand(u)) > radius
+        """On a CPU, the update itself decides wherever the rounding of ⟨A, GA⟩ could."""
         if not u.is_cpu:
-            a, others = self._first(u).double(), quick_norm(u[..., self._size :])
-            return (
-                a.bmm(self._exact_gram).mul_(a).sum((1, 2)).view_as(others) + others**2 > radius**2
-            )
-        size, estimate = quick_norm(u[..., : self._size]), self.norm(u)
+            return super().beyond(u, radius)
+        size, estimate = quick_norm(u[..., : self._size]), self._estimated_length(u)
         # An entry of G sums `inputs` products, and one of GA `rank`. The last sum is pairwise.
         roundings = self._layers.widths[0] + self._shape[2] + 64
         doubt = torch.finfo(u.dtype).eps / 2 * roundings * self._trace.view_as(size) * size**2
@@ -193,6 +208,13 @@ class Span(Local):
     def _first(self, vectors: Tensor) -> Tensor:
         """Aᵀ, as a view."""
         return vectors.as_strided(self._shape, (self.width, self._shape[2], 1))
+
+    def _estimated_length(self, vectors: Tensor) -> Tensor:
+        return _norms(self._first(vectors), self._gram, quick_norm(vectors[..., self._size :]))
+
+    @cached_property
+    def _longest_row(self) -> Tensor:
+        return self._gram.diagonal(0, 1, 2).amax(-1).sqrt()
 
     @cached_property
     def _trace(self) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.data.labels import IGNORED
 
+_FEW_CLASSES = 16  # over a last axis shorter than a CPU's vectors, a softmax is many times slower
+
 
 class Task(ABC):
     """Outputs are [B, …] as the model gives them, and labels [B, *positions]."""
@@ -47,7 +49,10 @@ class Classification(Task):
     chances: bool = False  # whether the outputs are probabilities, and not yet logits
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        logs = self.guesses(outputs, labels).log_softmax(-1)
+        logits = self.guesses(outputs, labels)
+        if labels.ndim == 1 and self.classes < _FEW_CLASSES:
+            return -logits.T.log_softmax(0).gather(0, labels[None])[0]
+        logs = logits.log_softmax(-1)
         if labels.ndim == 1:
             return -logs.gather(-1, labels[:, None])[:, 0]
         each = -logs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]

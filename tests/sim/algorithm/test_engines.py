@@ -127,7 +127,8 @@ def test_the_gate_follows_the_update_itself_where_the_gram_matrix_cancels(side):
     local = problem.local(problem.start[None], np.zeros((1, 1), int), np.array([[[[0.1, 0.9]]]]))
     u = local.gradient(torch.zeros(1, 1, local.width), 0)
     length = local.expand(u).double().norm().item()
-    assert local.norm(u).item() != pytest.approx(length, rel=1e-3)
+    assert local._estimated_length(u).item() != pytest.approx(length, rel=1e-3)
+    assert local.length(u).item() == pytest.approx(length, rel=1e-5)
     assert local.beyond(u, length * (1 + side)).item() == (side < 0)
 
 
