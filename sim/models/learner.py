@@ -185,7 +185,7 @@ class Learner(Problem):
         return features, self.labels_of(chosen)
 
     def labels_of(self, chosen: Tensor) -> Tensor:
-        return self.labels.take(chosen) if self.labels.ndim == 1 else self.labels[chosen]
+        return self.labels.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
 
     def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
         rows, total = self._rows_of(client, sample), None
