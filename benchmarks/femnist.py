@@ -1,7 +1,8 @@
 """A whole run at FEMNIST's size, on made-up rows: `python femnist.py [ROUNDS [CLIENTS]]`.
 
-It has 3,400 clients, a cohort of 100 and W3's model. A run of 20 rounds comes first, so that a
-machine too slow for them all still gives a figure.
+It has 3,400 clients, a cohort of 100 and W3's model. Two runs of 20 rounds come first, so that a
+machine too slow for them all still gives figures. One has a seed, and so draws its noise on the
+device. The others draw secret noise on the host, as a run that is to be released does.
 """
 
 import sys
@@ -12,20 +13,22 @@ from tempfile import TemporaryDirectory
 import fedbound
 
 from with_fedbound import tables
+from workloads import WORKLOADS
 
 
 def main(rounds: int = 1000, clients: int = 3400) -> None:
     with TemporaryDirectory() as folder:
-        config = tables("W3", {"clients": clients, "cohort_size": 100, "seed": 0}, Path(folder))
-        for length in sorted({min(20, rounds), rounds}):
+        config = tables("W3", {"clients": clients, "cohort_size": min(100, clients)}, Path(folder))
+        config["data"]["classes"] = list(range(WORKLOADS["W3"].classes))
+        runs = (min(20, rounds), "seeded"), (min(20, rounds), "secret"), (rounds, "secret")
+        for length, noise in dict.fromkeys(runs):
             config["protocol"]["rounds"] = length
             started = time.perf_counter()
-            fedbound.run(config, Path(folder) / str(length))
+            seed = {"seed": 0} if noise == "seeded" else {}
+            fedbound.run(config | seed, Path(folder) / f"{noise}-{length}")
             seconds = time.perf_counter() - started
-            print(
-                f"- {length:,} rounds, {clients:,} clients: {seconds:.1f} s with loading",
-                flush=True,
-            )
+            what = f"{length:,} rounds, {clients:,} clients, {noise} noise"
+            print(f"- {what}: {seconds:.1f} s with loading", flush=True)
 
 
 if __name__ == "__main__":

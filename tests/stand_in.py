@@ -111,8 +111,9 @@ class Card(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._moved(name, *args, **kwargs)
-        if name == "pin_memory":
-            _storage(pinned := args[0].clone()).pinned = True
+        if name == "pin_memory" or kwargs.pop("pin_memory", False):
+            pinned = args[0].clone() if name == "pin_memory" else func(*args, **kwargs)
+            _storage(pinned).pinned = True
             return pinned
         given = [*_tensors([args[:1] if name == "__deepcopy__" else args, [*kwargs.values()]])]
         here = [tensor for tensor in given if _on_card(tensor)]

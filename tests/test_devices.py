@@ -17,6 +17,7 @@ from fedbound.checks.experiments.verifier import Verifier
 from fedbound.checks.search.scorer import BatchScorer
 from fedbound.sim.algorithm.draws import Draws
 from fedbound.sim.algorithm.secret import Secret
+from fedbound.sim.compute.blocks import blocks
 from fedbound.sim.compute.norms import quick_norm
 from fedbound.sim.compute.selection import top_mask
 from fedbound.sim.config.file import parse_config
@@ -79,6 +80,10 @@ def test_the_cnn_by_hand_never_leaves_the_device():
     assert next(simulate(run, lambda _: EVERYTHING)).after.x.is_meta
 
 
+def slow_if_cnn(tables):
+    return pytest.param(tables, marks=[pytest.mark.slow] * (tables.get("model") == {"kind": "cnn"}))
+
+
 @pytest.mark.gpu
 class TestOnAGpu:
     @pytest.fixture
@@ -89,7 +94,7 @@ class TestOnAGpu:
         data = {"source": str(tmp_path / "rows.npz"), "classes": [0, 1]}
         return lambda **keys: digits(device=GPU, dtype="float32", **keys) | {"data": data}
 
-    @pytest.mark.parametrize("tables", ON_ANY_DEVICE)
+    @pytest.mark.parametrize("tables", [slow_if_cnn(tables) for tables in ON_ANY_DEVICE])
     def test_every_algorithm_agrees_with_the_cpu_when_both_draw_secret_noise(
         self, tables, monkeypatch
     ):
@@ -128,7 +133,7 @@ class TestOnAGpu:
         assert noise.std().item() == pytest.approx(1, abs=0.02)
 
     @pytest.mark.parametrize("seed", [{}, {"seed": 0}])
-    @pytest.mark.parametrize("kind", ["mlp", "cnn"])
+    @pytest.mark.parametrize("kind", ["mlp", pytest.param("cnn", marks=pytest.mark.slow)])
     def test_a_resumed_run_has_the_bits_of_an_unbroken_one(
         self, own, tmp_path, monkeypatch, kind, seed
     ):
@@ -140,6 +145,18 @@ class TestOnAGpu:
         assert_same_run(resumed, fedbound.run(tables, tmp_path / "whole"))
         assert summary(resumed)["device"].startswith(GPU)
 
+    @pytest.mark.parametrize("at_once", [2**22, 1000])
+    def test_seeded_noise_is_the_same_in_any_blocks(self, monkeypatch, at_once):
+        monkeypatch.setattr("fedbound.sim.compute.devices._NORMALS_AT_ONCE", at_once)
+        draws = prepared(digits(device=GPU, replicates=2, cohort_size=5)).draws
+
+        def noise(cells):
+            take = draws.noise(0, 5, 0, 650)
+            return torch.cat([take(block).flatten() for block in blocks(2, 5, cells)]).cpu()
+
+        assert len(noise(10).unique()) == 6500
+        assert all(torch.equal(noise(cells), noise(10)) for cells in (1, 2, 5))
+
     @pytest.mark.parametrize("given", ["cpu", GPU])
     def test_a_module_comes_back_on_its_own_device(self, given):
         module = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3), nn.Linear(3, 2)).to(given)
@@ -150,7 +167,18 @@ class TestOnAGpu:
         assert {p.device.type for p in trained.model.parameters()} == {given}
         assert len(trained.predictor.predict(np.eye(4))) == 4
 
+    def test_the_search_stays_on_the_cpu_unless_asked(self, monkeypatch):
+        monkeypatch.setattr("fedbound.checks.search.scorer._GPU_COST", 0)
+        ((plan, drawn),) = plans(CLAIMS["eq18"], 1, work=100)
+        scored = BatchScorer(Verifier(CLAIMS["eq18"])).score(plan, drawn, 5)
+        assert scored.observed.run.problem.start.is_cpu
+        monkeypatch.setenv("FEDBOUND_SEARCH_DEVICE", "gpu")
+        with pytest.raises(fedbound.InputError, match="use 'cpu' or 'cuda'"):
+            fedbound.verify(only=["eq24"], workers=1)
+
+    @pytest.mark.slow
     def test_the_search_scores_a_batch_the_same_and_refutes(self, monkeypatch):
+        monkeypatch.setenv("FEDBOUND_SEARCH_DEVICE", "cuda")
         declared = CLAIMS["eq18"]
         for plan, drawn in plans(declared, 10, work=100):
             found = []

@@ -1,5 +1,6 @@
 """Scoring many instances in one call of the real round. A score only guides, and proves nothing."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,11 +29,13 @@ from fedbound.checks.search.routes import Route, route_of
 from fedbound.sim.algorithm.draws import Draws
 from fedbound.sim.algorithm.engines import train_batched
 from fedbound.sim.algorithm.step import Simulator
-from fedbound.sim.compute.devices import find_device
+from fedbound.sim.compute.devices import CPU, find_device
+from fedbound.sim.errors import InputError
 from fedbound.sim.measure.catalogue import OF_OPTIMUM
 from fedbound.sim.measure.quantity import Detail
 from fedbound.sim.problems.separable import Separable
 
+_DEVICE = "FEDBOUND_SEARCH_DEVICE"
 _GPU_COST = 0.025  # of a call, below which launching a GPU's kernels costs more than they save
 # A call is repeated to measure more only if it then costs at most this, or this many times as much.
 _RERUN_COST, _RERUN_FACTOR = 0.5, 4
@@ -122,6 +125,16 @@ class Scored:
         return not np.allclose(np.roll(gaps[0], 1, 1), gaps[1], 1e-9, 0, equal_nan=True)
 
 
+def _asked_device() -> torch.device:
+    """Return the device for large batches, which is a GPU only if the environment asks for one.
+
+    A search runs in many processes at once, and each would hold a share of the card's memory.
+    """
+    if (name := os.environ.get(_DEVICE) or "cpu") not in ("cpu", "cuda"):
+        raise InputError(f"{_DEVICE} is {name!r}; use 'cpu' or 'cuda'.")
+    return find_device(name)
+
+
 class BatchScorer:
     """Scores instances for one claim, and shares with its verifier what the claim needs measured.
 
@@ -136,6 +149,7 @@ class BatchScorer:
         self.error: ClaimError | None = None
         self.reads_optimum = self.has_where = False
         self._routes: dict[tuple[Any, ...], Route] = {}
+        self._device = _asked_device()
 
     def route(self, plan: Plan) -> Route:
         """Return how the plan's instances are run."""
@@ -186,7 +200,7 @@ class BatchScorer:
         """Run a batch along its route, and measure what the claim is known to need."""
         plan, needs = batch.plan, self.verifier.needs
         large = route.cost_each * len(batch.genes) > _GPU_COST
-        device = find_device("auto" if large else "cpu")
+        device = self._device if large else CPU
         problem = Separable(batch.terms, torch.float64, device)
         problem.minimum = batch.minimum
         problem.states = {k: torch.as_tensor(v, device=device) for k, v in batch.states.items()}

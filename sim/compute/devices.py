@@ -83,6 +83,17 @@ def raise_if_out_of_memory(error: BaseException) -> None:
         raise error
 
 
+@contextmanager
+def within_memory(advice: str) -> Iterator[None]:
+    """Turn a lack of memory into an InputError that gives this advice."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise InputError(advice) from error
+        raise
+
+
 def is_about_devices(error: BaseException) -> bool:
     """Return whether a user's code failed for where its tensors are, and so may work elsewhere."""
     return re.search(r"cuda|cpu|device", str(error.__cause__ or error), re.IGNORECASE) is not None

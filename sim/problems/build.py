@@ -3,8 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,9 @@ from fedbound.sim.compute.devices import (
     CPU,
     find_device,
     is_about_devices,
-    is_out_of_memory,
     raise_if_out_of_memory,
     seeded,
+    within_memory,
 )
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Config, Model
@@ -49,20 +48,10 @@ _SHAPE = "shape", "input_shape"
 _ON_SHAPES = "Features:", "Labels per row:"
 
 
-@contextmanager
-def _within_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError(
-            "the rows and the model do not fit in the memory. Free some, or use a smaller model; "
-            "on a GPU, device = 'cpu' may have more room."
-        ) from error
-
-
-@_within_memory()
+@within_memory(
+    "the rows and the model do not fit in the memory. Free some, or use a smaller model; if this "
+    "is a GPU, device = 'cpu' may have more room."
+)
 def build_problem(
     config: Config,
     *,
