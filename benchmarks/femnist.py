@@ -13,13 +13,11 @@ from tempfile import TemporaryDirectory
 import fedbound
 
 from with_fedbound import tables
-from workloads import WORKLOADS
 
 
 def main(rounds: int = 1000, clients: int = 3400) -> None:
     with TemporaryDirectory() as folder:
         config = tables("W3", {"clients": clients, "cohort_size": min(100, clients)}, Path(folder))
-        config["data"]["classes"] = list(range(WORKLOADS["W3"].classes))
         runs = (min(20, rounds), "seeded"), (min(20, rounds), "secret"), (rounds, "secret")
         for length, noise in dict.fromkeys(runs):
             config["protocol"]["rounds"] = length
