@@ -5,8 +5,11 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import typer
+
 import fedbound
 from fedbound import theory
+from fedbound._cli import app
 from fedbound.analysis.report.digest import by_kind
 from fedbound.analysis.sweep.results import MEASURES, TEXTS
 from fedbound.checks.judging.results import Result
@@ -58,7 +61,7 @@ def overview():
     kinds = counts(fedbound.ledger("all").values())
     rows = [
         (
-            f"[{paper.title}](docs/papers.md#{name})",
+            f"[{paper.title}](#{name})",
             f"`{name}`",
             *(str(own[k] or "") for k in kinds),
             str(sum(is_counted(claim.id) for claim in paper.claims) or ""),
@@ -109,13 +112,23 @@ def proofs():
 
 def papers():
     def section(name, paper):
-        parts = [f"## {name}\n", f"**{paper.title}.** {prose(paper.summary)}\n"]
+        parts = [f"### {name}\n", f"**{paper.title}.** {prose(paper.summary)}\n"]
         parts.append(f"What we read: {prose(paper.read)}\n")
         if name == FIRST_PAPER:
-            return [*parts, "[The findings](findings.md) have its claims.\n"]
+            return [*parts, "[The first paper](#the-first-paper) has its claims.\n"]
         return [*parts, findings(name), ledger(name)]
 
     return "\n".join(filter(None, (part for pair in library().items() for part in section(*pair))))
+
+
+def commands():
+    def row(name, command):
+        flags = [p.opts[0] if p.opts[0][0] == "-" else p.opts[0].upper() for p in command.params]
+        summary = " ".join(command.help.partition("\n\n")[0].split())
+        return f"`{name}`", summary, ", ".join(f"`{flag}`" for flag in flags)
+
+    rows = [row(*pair) for pair in typer.main.get_command(app).commands.items()]
+    return table(["Command", "What it does", "Arguments and flags"], rows)
 
 
 def assumptions():
@@ -148,7 +161,7 @@ def sweep_columns():
 def keys(schema):
     def default(field):
         if field in [Protocol.model_fields[key] for key in CHOOSABLE]:
-            return "[chosen](training.md#the-defaults) on data"
+            return "[chosen](#the-defaults) on data"
         if field.is_required():
             return "required"
         return "" if field.default is None else f"`{str(field.default).lower()}`"
@@ -171,10 +184,30 @@ def schedule():
     return keys(ScheduleTable)
 
 
+# Links in the source's descriptions, and where their targets now are.
+MOVED = {
+    "(convergence.md)": "(commands.md#the-diagnosis)",
+    "(correlated-noise.md)": "(privacy.md#correlated-noise)",
+    "(tables.md)": "(data.md#scaling)",
+    "(tables.md#gaps)": "(data.md#gaps)",
+    "(tables.md#what-they-cost)": "(data.md#what-scaling-costs)",
+    "(objectives.md#": "(configuration.md#",
+    "(training.md#": "(configuration.md#",
+    "(performance.md#": "(configuration.md#",
+    "(sweeps.md)": "(commands.md#sweeps)",
+}
+
+
+def moved(text):
+    for old, new in MOVED.items():
+        text = text.replace(old, new)
+    return text
+
+
 def regenerated(text):
     return re.sub(
         r"(?s)<!-- table: (\w+) -->\n.*?<!-- end -->",
-        lambda m: f"<!-- table: {m[1]} -->\n{globals()[m[1]]()}<!-- end -->",
+        lambda m: f"<!-- table: {m[1]} -->\n{moved(globals()[m[1]]())}<!-- end -->",
         text,
     )
 

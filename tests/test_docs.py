@@ -19,11 +19,38 @@ SOURCES = ROOT / "examples" / "sources"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_tables_are_current_and_links_lead_somewhere(page):
+def test_tables_are_current(page):
     text = page.read_text(encoding="utf-8")
     assert text == regenerated(text), "run python tests/doc_tables.py"
-    links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchors(target).count(anchor) == 1)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_to_one_heading(page):
+    links = re.findall(r"\]\((?!https://)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    assert links
+    assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = PAGES
+    listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", prose(readme))
+    assert sorted(listed) == [page.name for page in pages]
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -118,7 +118,7 @@ def test_and_after_3000_rounds_by_as_much_with_or_without_debiasing(changes):
 
 
 def test_the_page_lists_each():
-    page = (ROOT / "docs" / "published.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
     assert [name for name in NAMES if f"published/{name}.toml)" not in page] == []
 
 
