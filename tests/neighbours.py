@@ -49,6 +49,7 @@ def layers(*middle):
 MODULES = {
     "module": layers(nn.Tanh()),
     "dropout": layers(nn.Dropout()),
+    "alpha dropout": layers(nn.AlphaDropout()),
     "jitter": layers(Jitter()),
     "tokens": Tokens,
 }

@@ -12,6 +12,7 @@ from fedbound.sim.algorithm.problem import Indices, Local
 from fedbound.sim.compute.blocks import blocks
 from fedbound.sim.compute.devices import upload
 from fedbound.sim.compute.norms import clipped
+from fedbound.sim.models.dropout import row_keys
 
 if TYPE_CHECKING:
     from fedbound.sim.models.learner import Learner
@@ -23,17 +24,25 @@ class _Piece(NamedTuple):
     members: Tensor  # [M], among the block's R·C clients
     rows: Tensor  # [M, B]
     weights: Tensor  # [M, B]
+    places: Tensor  # [B], among each client's rows
 
 
 class Minibatches(Local):
     def __init__(
-        self, problem: "Learner", x: Tensor, owners: Indices, rows: Tensor, limits: Tensor | None
+        self,
+        problem: "Learner",
+        x: Tensor,
+        owners: Indices,
+        rows: Tensor,
+        limits: Tensor | None,
+        keys: Tensor | None,
     ):
         """`rows` is [gradients, R·C, B]. A small step takes less time than making its views.
 
         `limits` [R·C, 1] are the norms to which each client's rows are clipped, if they are.
+        `keys` [R·C, gradients, B] decide the rows' dropout, if there is any.
         """
-        self._limits = limits
+        self._limits, self._keys = limits, keys
         _, clients, batch = rows.shape
         self._problem, self._x, self.width = problem, x[:, None], x.shape[-1]
         self._rows, self._labels = rows.flatten(1).unbind(), problem.labels_of(rows).unbind()
@@ -48,22 +57,32 @@ class Minibatches(Local):
         torch.add(self._x, u, out=self._points)
         features = self._problem.features.index_select(0, self._rows[q]).view(self._shape)
         batch = self._tensors, features, self._labels[q], self._weights
-        return _gradients(self._problem, *batch, self._limits).view(u.shape)
+        keys = None if self._keys is None else self._keys[:, q]
+        return _gradients(self._problem, *batch, keys, self._limits).view(u.shape)
 
 
 class FullBatches(Local):
-    def __init__(self, problem: "Learner", x: Tensor, clients: Indices, limits: Tensor | None):
-        self._limits = limits
+    def __init__(
+        self,
+        problem: "Learner",
+        x: Tensor,
+        clients: Indices,
+        limits: Tensor | None,
+        keys: Tensor | None,
+    ):
+        """As `Minibatches`, but `keys` [R·C, gradients, 1] has one for all of a client's rows."""
+        self._limits, self._keys = limits, keys
         self._problem, self._x, self.width = problem, x[:, None], x.shape[-1]
         self.pieces = list(_pieces(problem, clients))
 
     def gradient(self, u: Tensor, q: int) -> Tensor:
         problem, points = self._problem, (self._x + u).flatten(0, 1)
         total = torch.zeros_like(points)
-        for members, rows, weights in self.pieces:
+        for members, rows, weights, places in self.pieces:
             tensors = problem.split(points.index_select(0, members))
             limits = None if self._limits is None else self._limits[members]
-            of_piece = _gradients(problem, tensors, *problem.rows(rows), weights, limits)
+            keys = None if self._keys is None else row_keys(self._keys[members, q], places)
+            of_piece = _gradients(problem, tensors, *problem.rows(rows), weights, keys, limits)
             total.index_add_(0, members, of_piece)
         return total.view(u.shape)
 
@@ -74,14 +93,16 @@ def _gradients(
     features: Tensor,
     labels: Tensor,
     weights: Tensor,
+    keys: Tensor | None,
     limits: Tensor | None,
 ) -> Tensor:
     """Return [M, d] as `Learner.gradients` does, with each row's first clipped to its limit."""
     if limits is None:
-        return problem.gradients(tensors, features, labels, weights)
+        return problem.gradients(tensors, features, labels, weights, keys)
     if problem.layers is not None:
-        excess = (problem.layers.row_norms(tensors, features, labels) / limits).clamp(min=1)
-        return problem.gradients(tensors, features, labels, (weights / excess).to(weights.dtype))
+        excess = (problem.layers.row_norms(tensors, features, labels, keys) / limits).clamp(min=1)
+        shares = (weights / excess).to(weights.dtype)
+        return problem.gradients(tensors, features, labels, shares, keys)
     (models, rows), d = weights.shape, len(problem.start)
     total = weights.new_zeros((models, d))
     for some, span in blocks(models, rows, max(1, _AT_ONCE // d)):
@@ -90,7 +111,8 @@ def _gradients(
         inputs, wanted = (
             values[some, span].flatten(0, 1)[:, None] for values in (features, labels)
         )
-        each = problem.gradients(copies, inputs, wanted, shares.new_ones((shares.numel(), 1)))
+        own = None if keys is None else keys[some, span].reshape(-1, 1)
+        each = problem.gradients(copies, inputs, wanted, shares.new_ones((shares.numel(), 1)), own)
         each = clipped(each.view(*shares.shape, d), limits[some, None])
         total[some] += (each * shares[..., None]).sum(1)
     return total
@@ -117,9 +139,8 @@ def _pieces(problem: "Learner", clients: Indices) -> Iterator[_Piece]:
         for some, span in blocks(stop - start, int(widths[start]), problem.rows_at_once):
             alike, slots = slice(start + some.start, start + some.stop), places[span]
             held = sizes[alike]
-            yield _Piece(
-                members[alike, 0], firsts[alike] + slots % held, shares[alike] * (slots < held)
-            )
+            rows, weights = firsts[alike] + slots % held, shares[alike] * (slots < held)
+            yield _Piece(members[alike, 0], rows, weights, slots)
 
 
 def _by_own_size(counts: Indices) -> Indices:

@@ -27,7 +27,12 @@ class Convolutional(Network):
         return super().gradient_cost + 2 * len(self.start)
 
     def gradients(
-        self, tensors: list[Tensor], features: Tensor, labels: Tensor, weights: Tensor
+        self,
+        tensors: list[Tensor],
+        features: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        keys: Tensor | None = None,
     ) -> Tensor:
         flat = features.new_empty((len(labels), len(self.start)))
         for m, rows in enumerate(features):

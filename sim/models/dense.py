@@ -85,7 +85,7 @@ class Dense(Learner):
     def constants(self) -> Constants:
         if len(self.widths) > 2 or not self.names.classes:
             return super().constants()
-        found = softmax_constants(self.features.flatten(1).cpu(), self.counts, self.sample_width)
+        found = softmax_constants(self.features.flatten(1).cpu(), self.counts, self.batch_size)
         return replace(found, mu=0.0)
 
     def _initial(self, seed: int, dtype: torch.dtype) -> Tensor:

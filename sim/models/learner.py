@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from fedbound.sim.errors import InputError
 from fedbound.sim.models import low_rank
 from fedbound.sim.models.batches import FullBatches, Minibatches
 from fedbound.sim.models.description import Description
+from fedbound.sim.models.dropout import KeyedDropout, keys_from, row_keys
 from fedbound.sim.models.layers import Layers
 from fedbound.sim.models.scores import MOST_RANKED, scores
 from fedbound.sim.models.tasks import Task
@@ -54,6 +56,7 @@ class Learner(Problem):
     description: Description
     layers: Layers | None = None  # if its gradients are theirs, which are written by hand
     grams: low_rank.Grams | None = None
+    drops = False  # whether it has dropout, whose masks then follow from the clients' samples
     _span_cost = 0
     loss_unit = 1.0  # a standardised label's squared error of 1, in the label's own units
 
@@ -89,7 +92,12 @@ class Learner(Problem):
         self.clients, self._mean_count = len(data.counts), len(data.labels) / len(data.counts)
         self.names = Names(data.class_names, data.feature_names, data.client_names)
         self.named_clients, self.keys = data.named_clients, data.keys
-        self.sample_width = batch_size or 0
+        self.batch_size = batch_size or 0
+
+    @property
+    def sample_width(self) -> int:  # type: ignore[override]
+        """A minibatch draws a number for each row. A full batch needs one only for dropout."""
+        return self.batch_size or int(self.drops)
 
     @abstractmethod
     def outputs(self, tensors: list[Tensor], features: Tensor) -> Tensor:
@@ -115,10 +123,10 @@ class Learner(Problem):
 
     def _use(self, layers: Layers, protocol: Protocol) -> None:
         self.layers, self.by_hand = layers, True
-        if low_rank.pays(layers.widths, self.counts, protocol):
-            drawn = protocol.gradients_per_client * self.sample_width
+        if 0 not in layers.dropouts and low_rank.pays(layers.widths, self.counts, protocol):
+            drawn = protocol.gradients_per_client * self.batch_size
             self.most_rank = min(int(self.counts.max()), drawn)
-            sizes = self.most_rank, protocol.local_steps, self.sample_width
+            sizes = self.most_rank, protocol.local_steps, self.batch_size
             self._span_cost = low_rank.cost(layers.widths, *sizes)
             self.grams = low_rank.Grams.of(self.features.flatten(1), self.counts)
 
@@ -129,18 +137,35 @@ class Learner(Problem):
             loss = self.task.losses(self.outputs(self.split(leaf), features), labels) @ weights
             return torch.autograd.grad(loss, leaf)[0]
 
+    def dropping(self, keys: Tensor | None) -> AbstractContextManager[object]:
+        """Within this, the model's dropout follows these rows' keys. With none it is off."""
+        return KeyedDropout(keys) if self.drops else nullcontext()
+
     def gradients(
-        self, tensors: list[Tensor], features: Tensor, labels: Tensor, weights: Tensor
+        self,
+        tensors: list[Tensor],
+        features: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        keys: Tensor | None = None,
     ) -> Tensor:
-        """[M, d] for M models, each on its own weighted rows [M, B]."""
+        """[M, d] for M models, each on its own weighted rows [M, B], with those rows' keys."""
         if self.layers is not None:
-            return self.layers.gradients(tensors, features, labels, weights)
+            return self.layers.gradients(tensors, features, labels, weights, keys)
 
-        def loss(tensors: list[Tensor], rows: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-            return weights @ self.task.losses(self.outputs(tensors, rows), labels)
+        def loss(
+            tensors: list[Tensor],
+            rows: Tensor,
+            labels: Tensor,
+            weights: Tensor,
+            keys: Tensor | None,
+        ) -> Tensor:
+            with self.dropping(keys):
+                return weights @ self.task.losses(self.outputs(tensors, rows), labels)
 
-        each = torch.vmap(torch.func.grad(loss), randomness="different")
-        parts = each(tensors, features, labels, weights)
+        axes = 0, 0, 0, 0, None if keys is None else 0
+        each = torch.vmap(torch.func.grad(loss), axes, randomness="different")
+        parts = each(tensors, features, labels, weights, keys)
         return torch.cat([part.reshape(len(labels), -1) for part in parts], dim=1)
 
     def repeat_clients(self, clients: int) -> None:
@@ -154,7 +179,9 @@ class Learner(Problem):
     def local(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
         if self.layers is None or not self.most_rank or samples is None:
             return self.in_parameters(x, clients, samples)
-        return low_rank.Span(self, self.layers, x, self.drawn_rows(clients, samples))
+        return low_rank.Span(
+            self, self.layers, x, self.drawn_rows(clients, samples), self._keys(samples)
+        )
 
     def in_parameters(self, x: Tensor, clients: Indices, samples: Uniforms | None) -> Local:
         return self._batches(x, clients, samples, None)
@@ -169,10 +196,18 @@ class Learner(Problem):
     def _batches(
         self, x: Tensor, clients: Indices, samples: Uniforms | None, limits: Tensor | None
     ) -> Local:
-        if samples is None:
-            return FullBatches(self, x, clients.ravel(), limits)
+        if samples is None or not self.batch_size:
+            return FullBatches(self, x, clients.ravel(), limits, self._keys(samples))
         rows = self.drawn_rows(clients, samples).swapaxes(0, 1)
-        return Minibatches(self, x, clients.ravel(), upload(rows, x.device), limits)
+        return Minibatches(
+            self, x, clients.ravel(), upload(rows, x.device), limits, self._keys(samples)
+        )
+
+    def _keys(self, samples: Uniforms | None) -> Tensor | None:
+        """Return dropout's keys, [R·C, gradients, sample_width]. Exact gradients have none."""
+        if samples is None or not self.drops:
+            return None
+        return keys_from(samples.reshape(-1, *samples.shape[-2:]), self.labels.device)
 
     def drawn_rows(self, clients: Indices, samples: Uniforms) -> Indices:
         """[R·C, gradients, B]: the rows that the clients draw, each from its own."""
@@ -188,10 +223,11 @@ class Learner(Problem):
         return self.labels.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
 
     def client_gradient(self, point: Tensor, client: int, sample: Uniforms | None) -> Tensor:
-        rows, total = self._rows_of(client, sample), None
-        for part in np.array_split(rows, math.ceil(len(rows) / self.rows_at_once)):
-            weights = point.new_full(part.shape, self.rows_per_label[client] / len(rows))
-            of_part = self.gradient(point, *self.rows(upload(part, point.device)), weights)
+        (rows, keys), total = self._rows_of(client, sample), None
+        for _, part in blocks(1, len(rows), self.rows_at_once):
+            weights = point.new_full(rows[part].shape, self.rows_per_label[client] / len(rows))
+            with self.dropping(None if keys is None else keys[part]):
+                of_part = self.gradient(point, *self.rows(rows[part]), weights)
             total = of_part if total is None else total + of_part
         assert total is not None
         return total
@@ -200,8 +236,11 @@ class Learner(Problem):
         self, point: Tensor, client: int, sample: Uniforms | None
     ) -> Iterator[Tensor]:
         weight = point.new_full((1,), self.rows_per_label[client])
-        for row in upload(self._rows_of(client, sample)[:, None], point.device):
-            yield self.gradient(point, *self.rows(row), weight)
+        rows, keys = self._rows_of(client, sample)
+        for k in range(len(rows)):
+            with self.dropping(None if keys is None else keys[k : k + 1]):
+                of_row = self.gradient(point, *self.rows(rows[k : k + 1]), weight)
+            yield of_row
 
     def sample(self, places: Uniforms) -> Sample:
         """Return the rows at these places of [0, 1), in which each client has an equal stretch.
@@ -303,7 +342,7 @@ class Learner(Problem):
     @property
     def gradient_cost(self) -> int:  # type: ignore[override]
         typical = min(math.ceil(self._mean_count), self.rows_at_once)
-        return len(self.start) + (self.sample_width or typical) * self.row_cost + self._span_cost
+        return len(self.start) + (self.batch_size or typical) * self.row_cost + self._span_cost
 
     @property
     def local_width(self) -> int:
@@ -325,10 +364,16 @@ class Learner(Problem):
         """Blocks of models and rows, with room for the activations and the models' gradients."""
         return blocks(len(x), rows, min(self.rows_at_once, rows * max(1, 2**22 // x.shape[-1])))
 
-    def _rows_of(self, client: int, sample: Uniforms | None) -> Indices:
-        if sample is None:
-            return self.first_rows[client] + np.arange(self.counts[client])
-        return self.drawn_rows(np.array(client), sample[None]).ravel()
+    def _rows_of(self, client: int, sample: Uniforms | None) -> tuple[Tensor, Tensor | None]:
+        """Return the rows of one client's gradient, and their keys for dropout."""
+        device = self.labels.device
+        keys = keys_from(sample, device) if sample is not None and self.drops else None
+        if sample is not None and self.batch_size:
+            return upload(self.drawn_rows(np.array(client), sample[None]).ravel(), device), keys
+        places = torch.arange(self.counts[client], device=device)
+        return places + int(self.first_rows[client]), keys if keys is None else row_keys(
+            keys, places
+        )
 
 
 def as_tensor(values: np.ndarray, dtype: torch.dtype, what: str = "feature") -> Tensor:

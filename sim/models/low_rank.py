@@ -96,7 +96,11 @@ class Span(Local):
     Products with X are taken for a few clients at a time, over no more rows than those have.
     """
 
-    def __init__(self, problem: "Learner", layers: Layers, x: Tensor, drawn: Indices):
+    def __init__(
+        self, problem: "Learner", layers: Layers, x: Tensor, drawn: Indices, keys: Tensor | None
+    ):
+        """`drawn` [R·C, gradients, B] are the rows, and `keys` their keys for dropout."""
+        self._keys = keys
         basis, ranks, places = _distinct(drawn)
         (clients, rank), (inputs, outputs) = basis.shape, layers.widths[:2]
         weight, rows = problem.split(x)[0], upload(basis, x.device)
@@ -138,7 +142,8 @@ class Span(Local):
         first = product(self._first(u), similar.mT).add_(at_x.mT)
         g = torch.empty_like(u)
         batch = self._labels[q], self._weights, self._layers.rest_of(g.flatten(0, 1))
-        error, _ = self._layers.backward(first, self._tensors, *batch)
+        masks = self._layers.masks(None if self._keys is None else self._keys[:, q], u.dtype)
+        error, _ = self._layers.backward(first, self._tensors, *batch, masks)
         product(error, which, self._first(g))
         self._last = error, similar, which
         return g

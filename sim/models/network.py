@@ -10,10 +10,17 @@ from torch.nn.functional import pad
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from fedbound.sim.compute.devices import full_precision, raise_if_out_of_memory, repeatable, seeded
+from fedbound.sim.compute.devices import (
+    full_precision,
+    generator_states,
+    raise_if_out_of_memory,
+    repeatable,
+    seeded,
+)
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
 from fedbound.sim.models.copies import copied, home_of
+from fedbound.sim.models.dropout import KeyedDropout
 from fedbound.sim.models.fitting import Fit, trial_rows
 from fedbound.sim.models.layers import Layers
 from fedbound.sim.models.learner import Learner
@@ -60,11 +67,14 @@ class Network(Learner):
         start = self.trainable.flat(self._plain.trained.values(), dtype).detach()
         with full_precision(), repeatable(trial_device):
             self._check = ModuleCheck(self._plain, start, rows, self._swapped)
-            self.row_cost, self.draws_its_own = self._check.row_cost, self._check.random
+            self.row_cost = self._check.row_cost
             if loss is not None:
                 more, their_labels = trial(ROWS_FOR_A_LOSS)
                 outputs = self._plain.outputs(_moved(start), more, False).detach()
                 self.task = UserLoss(loss, fit.task, outputs, their_labels)
+            if self._check.random and manner.text is None:
+                self.drops = self._only_drops(start, *trial(ROWS_FOR_A_LOSS))
+            self.draws_its_own = self._check.random and not self.drops
             self._layers = self._as_layers(start, trial)
             known = self.by_hand or (self._layers is not None and by_hand)
             self.unbatchable = None if known else self._why_not_batched(start, rows, labels)
@@ -105,12 +115,20 @@ class Network(Learner):
         return self._plain.gradient(point, features, True, loss)[1]
 
     def gradients(
-        self, tensors: list[Tensor], features: Tensor, labels: Tensor, weights: Tensor
+        self,
+        tensors: list[Tensor],
+        features: Tensor,
+        labels: Tensor,
+        weights: Tensor,
+        keys: Tensor | None = None,
     ) -> Tensor:
         if self.unbatchable is None:
-            return super().gradients(tensors, features, labels, weights)
-        points = torch.cat([tensor.reshape(len(labels), -1) for tensor in tensors], 1)
-        return torch.stack([*map(self.gradient, points, features, labels, weights)])
+            return super().gradients(tensors, features, labels, weights, keys)
+        points, found = torch.cat([tensor.reshape(len(labels), -1) for tensor in tensors], 1), []
+        for m, point in enumerate(points):
+            with self.dropping(None if keys is None else keys[m]):
+                found.append(self.gradient(point, features[m], labels[m], weights[m]))
+        return torch.stack(found)
 
     def module(self, point: Tensor) -> nn.Module:
         module = copied(self._original)
@@ -138,7 +156,25 @@ class Network(Learner):
 
     def _in_use(self) -> AbstractContextManager[None]:
         """Some modules draw even when they are not training, and f should still be a function."""
-        return seeded(0, self.start.device) if self.draws_its_own else nullcontext()
+        return seeded(0, self.start.device) if self._check.random else nullcontext()
+
+    def _only_drops(self, start: Tensor, rows: Tensor, labels: Tensor) -> bool:
+        """Return whether the module draws nothing once its dropout follows the rows' keys.
+
+        Activation checkpointing draws again in the backward pass and then puts the generator back,
+        so the gradient must also be the same under two seeds.
+        """
+        point, weights, found = _moved(start), start.new_ones(len(rows)), []
+        for seed in 0, 1:
+            with seeded(seed, start.device), KeyedDropout(_trial_keys(rows)):
+                before = generator_states(start.device)
+                try:
+                    found.append(self.gradient(point, rows, labels, weights).nan_to_num())
+                except InputError:
+                    return False
+                if generator_states(start.device) != before:
+                    return False
+        return torch.equal(*found)
 
     def _as_layers(
         self, start: Tensor, trial: Callable[[int], tuple[Tensor, Tensor]]
@@ -154,12 +190,11 @@ class Network(Learner):
             )
             if found is None or found.shapes != list(self.tensors.values()):
                 return None
-            weights = start.new_ones(count)
-            by_hand = found.gradients(
-                self.split(point[None]), rows[None], labels[None], weights[None]
-            )
-            if not close(by_hand[0], self.gradient(point, rows, labels, weights)):
-                return None
+            batch, keys = (rows, labels, start.new_ones(count)), _trial_keys(rows)
+            by_hand = found.gradients(self.split(point[None]), *(v[None] for v in (*batch, keys)))
+            with self.dropping(keys):
+                if not close(by_hand[0], self.gradient(point, *batch)):
+                    return None
         return found
 
     def _why_not_batched(self, start: Tensor, rows: Tensor, labels: Tensor) -> str | None:
@@ -172,22 +207,23 @@ class Network(Learner):
             return "it computes in half precision"
         point, weights = _moved(start), start.new_ones(len(rows))
         batch = rows, labels, weights
-        if self.keys is not None and not self.sample_width:  # as a full batch is padded
+        if self.keys is not None and not self.batch_size:  # as a full batch is padded
             batch = (
                 torch.cat([rows, rows[:1]]),
                 torch.cat([labels, labels[:1]]),
                 pad(weights, (0, 1)),
             )
-        twice = [v.expand(2, *v.shape) for v in batch]
+        twice = [v.expand(2, *v.shape) for v in (*batch, _trial_keys(batch[0]))]
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "There is a performance drop")
                 for training in False, True:
                     self._swapped.set_mode(training)
                     batched = Learner.gradients(self, self.split(point.expand(2, -1)), *twice)
-                    _, plain = self._plain.gradient(
-                        point, rows, training, lambda z: self.task.losses(z, labels).sum()
-                    )
+                    with self.dropping(_trial_keys(rows)):
+                        _, plain = self._plain.gradient(
+                            point, rows, training, lambda z: self.task.losses(z, labels).sum()
+                        )
                     if not (training and self.draws_its_own) and not close(batched[0], plain):
                         return "vmap or padding gives it other gradients"
         except Exception as error:
@@ -199,6 +235,10 @@ class Network(Learner):
 
 def _moved(start: Tensor) -> Tensor:
     return start + torch.randn_like(start) * (start.abs().mean() + 1e-3) / 4
+
+
+def _trial_keys(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows), device=rows.device)
 
 
 def ready(module: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Whether a user's module is only linear layers and activations, by watching what it computes."""
+"""Whether a user's module is only linear layers, activations and dropout, by watching it run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedbound.sim.models.dropout import Dropout, rate_of
 from fedbound.sim.models.layers import IDENTITY, RELU, Activation, Layers
 from fedbound.sim.models.user_module import WorkingCopy
 
@@ -87,6 +88,7 @@ class _Chain(TorchFunctionMode):
         self._last: Tensor | None = rows  # None once the chain is broken
         self._unused, self._classes, self._ended = parameters, classes, False
         self._widths, self._after = [rows[0].numel()], list[Activation]()
+        self._dropouts: dict[int, Dropout] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, last = func(*args, **kwargs or {}), self._last
@@ -99,7 +101,14 @@ class _Chain(TorchFunctionMode):
 
     def layers(self, output: Tensor) -> Layers | None:
         whole = output is self._last and not self._unused and self._after[-1:] == [IDENTITY]
-        return Layers(self._widths, self._after[:-1], self._widths[-1] == 1) if whole else None
+        if not whole or self._place in self._dropouts:
+            return None
+        return Layers(self._widths, self._after[:-1], self._widths[-1] == 1, self._dropouts)
+
+    @property
+    def _place(self) -> int:
+        """Where the chain has got to, as `Layers` counts the places of dropout."""
+        return 2 * len(self._after) - (self._after[-1:] == [IDENTITY])
 
     def _take(self, func: Any, args: Sequence[Any], keys: dict[str, Any], result: Tensor) -> bool:
         if result.shape[:1] != args[0].shape[:1] or self._ended:
@@ -124,4 +133,7 @@ class _Chain(TorchFunctionMode):
                 and axis in (1, -1)
                 and result.shape[1:] == (self._widths[-1],) != (1,)
             )
-        return func in _RESHAPES or (func is functional.dropout and result is args[0])
+        if func is functional.dropout and (rate := rate_of(*args[1:], **keys)):
+            dropout = Dropout(rate, len(self._dropouts))
+            return self._dropouts.setdefault(self._place, dropout) is dropout
+        return func in _RESHAPES or func is functional.dropout

@@ -100,12 +100,16 @@ FAULTS = {
         setting(batch_size=True),
         edit(RandomDraws.samples, "(keys := self.problem.keys) is None", "(keys := 0) == 0"),
     ),
-    "dropout by a client's place": (
-        lambda c: c.model == "dropout",
+    "dropout from one stream": (
+        lambda c: c.model == "dropout" and setting(batch_size=False)(c),
+        edit(RandomDraws.samples, "(keys := self.problem.keys) is None", "(keys := 0) == 0"),
+    ),
+    "a module's draws by a client's place": (
+        lambda c: c.model == "alpha dropout",
         edit(Draws.for_problem, "if keys is None", "if True"),
     ),
-    "dropout by block": (
-        lambda c: c.model == "dropout",
+    "a module's draws by block": (
+        lambda c: c.model == "alpha dropout",
         edit(Draws.for_problem, "if keys is None", "if True"),
         edit(binding.bind, "1 if problem.one_at_a_time else ", ""),
     ),

@@ -171,23 +171,24 @@ def test_frozen_parameters_get_no_noise_and_tied_ones_get_it_once(rows, tmp_path
     assert torch.equal(stored["a.weight"][0], model.a.weight)
 
 
+@pytest.mark.parametrize("layer", [nn.Dropout, nn.RReLU])
 @pytest.mark.parametrize("engine", ["auto", "loop"])
-def test_each_client_has_its_own_dropout_masks_and_the_seed_fixes_them(engine):
-    same = {"x": np.ones((8, 40)), "y": [0, 1] * 4, "client": np.arange(8) // 2}
-    given = {"rows": same, "module": nn.Sequential(nn.Dropout(), nn.Linear(40, 2))}
+def test_each_client_has_its_own_random_layers_and_the_seed_fixes_them(engine, layer):
+    same = {"x": -np.ones((8, 40)), "y": [0, 1] * 4, "client": np.arange(8) // 2}
+    given = {"rows": same, "module": nn.Sequential(layer(), nn.Linear(40, 2))}
     tables = in_memory(model={"kind": "<module>"}, engine=engine, batch_size=None, cohort_size=2)
     tables["protocol"]["sampling"] = "fixed"
     run, kept = prepared(tables, **given), Keeper()
     next(run.rounds(watcher=kept))
-    first, second = (part.updates.raw != 0 for part in kept.parts)
-    assert not torch.equal(first, second)
+    first, second = torch.cat([part.updates.raw[0] for part in kept.parts])
+    assert not torch.allclose(first, second, rtol=0.01)
 
     state = torch.get_rng_state()
     measured, plain = records(tables, **given), records(tables, Detail.BASIC, **given)
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(measured[-1].after.x, plain[-1].after.x)
     problem = prepared(tables, **given).problem  # f itself is without dropout
-    logits = given["module"].eval()(torch.ones(2, 40))
+    logits = given["module"].eval()(-torch.ones(2, 40))
     expected = cross_entropy(logits, torch.arange(2)).item()
     assert problem.evaluate(problem.start[None]).loss.item() == pytest.approx(expected)
 

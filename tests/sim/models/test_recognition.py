@@ -57,7 +57,7 @@ OTHERS = {
     "a clamp": lambda: Net(lambda z: z.relu().clamp(max=1e6)),
     "two activations": lambda: Net(lambda z: z.relu().relu()),
     "its own backward": lambda: Net(Reversed.apply),
-    "dropout": lambda: Net(nn.Dropout(0.1)),
+    "alpha dropout": lambda: Net(nn.AlphaDropout(0.1)),
     "a softmax": lambda: Net(torch.relu, last=nn.Softmax(1)),
     "no bias": lambda: nn.Sequential(nn.Flatten(), nn.Linear(6, 3, bias=False)),
     "frozen": lambda: changed(lambda m: m.a.requires_grad_(False)),
