@@ -1,20 +1,29 @@
 """Writing a file so that neither a crash nor a full disk leaves half of it."""
 
+import errno
 import os
+import platform
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
 DRAFTS = ".*.draft"  # Parquet readers skip names that start with a dot
+_OWNER_RIGHTS = "S-1-3-4"  # Windows' name, in any language, for whoever owns a file
 
 
 def write_whole(
     path: Path, content: bytes, keep_old_as: Path | None = None, mode: int = 0o666
 ) -> None:
-    """Replace the file in one step. When this returns, it is on the disk."""
+    """Replace the file in one step. When this returns, it is on the disk.
+
+    With a `mode` of 0o600 only its owner can read it, on Windows too.
+    """
     draft = draft_of(path)
     try:
         draft.touch(mode)
+        if not mode & 0o077 and platform.system() == "Windows":
+            _keep_to_owner(draft)
         append(draft, content)
         if keep_old_as is not None and path.exists():
             path.replace(keep_old_as)
@@ -24,6 +33,14 @@ def write_whole(
     finally:
         with suppress(OSError):
             draft.unlink(missing_ok=True)
+
+
+def _keep_to_owner(path: Path) -> None:
+    """Windows ignores a mode. Replace the rights that the file inherits by its owner's alone."""
+    program = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "icacls.exe")
+    command = [str(program), str(path), "/inheritance:r", "/grant:r", f"*{_OWNER_RIGHTS}:F"]
+    if subprocess.run(command, capture_output=True, check=False).returncode:
+        raise OSError(errno.EACCES, "this disk cannot keep other users from reading it")
 
 
 def draft_of(path: Path) -> Path:
