@@ -96,6 +96,7 @@ class Recurrent(nn.Module):
 MODULES = {
     "buffers": lambda: nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Linear(4, 3)),
     "lazy": lambda: nn.Sequential(nn.LazyLinear(5), nn.Tanh(), nn.LazyLinear(3)),
+    "softmax": lambda: nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1)),
     "embedding": lambda: nn.Sequential(nn.Embedding(7, 2, 0), nn.Flatten(), nn.Linear(8, 3)),
     "recurrent": Recurrent,
 }

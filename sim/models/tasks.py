@@ -49,7 +49,7 @@ class Classification(Task):
     chances: bool = False  # whether the outputs are probabilities, and not yet logits
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        logits = self.guesses(outputs, labels)
+        logits = self.guesses(outputs, labels).to(outputs.dtype)  # chances' logs are in float64
         if labels.ndim == 1 and self.classes < _FEW_CLASSES:
             return -logits.T.log_softmax(0).gather(0, labels[None])[0]
         logs = logits.log_softmax(-1)
