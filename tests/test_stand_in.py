@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import fedbound
 from fedbound import Algorithm, ClientRule
+from fedbound._verify_job import _digits_run
 from fedbound.sim.measure.meter import simulate
 from fedbound.sim.measure.quantity import Detail
 
@@ -95,6 +96,35 @@ def test_a_round_waits_for_the_card_only_to_derive_secret_noise(tmp_path, kind, 
         card.waits.clear()
         next(rounds)
         assert card.waits.total() == waits
+
+
+def test_measuring_many_rows_fits_a_small_card():
+    with Card(memory=2**23):
+        problem = prepared(digits(device="cuda", dtype="float32", model={"kind": "cnn"})).problem
+        assert problem.evaluate(problem.start[None]).loss.item() == pytest.approx(np.log(10), 0.1)
+
+
+class Attending(nn.Linear):
+    def forward(self, rows):
+        outputs = super().forward(rows)[:, None]
+        return functional.scaled_dot_product_attention(outputs, outputs, outputs)[:, 0]
+
+
+def test_a_run_uses_no_kernel_whose_bits_vary_and_puts_the_settings_back():
+    rows = np.ones((8, 2), np.float32), np.arange(8) % 3, np.arange(8) % 2
+    keys = {"rounds": 1, "cohort_size": 2, "local_lr": 1, "clip_norm": 1, "sampling": "fixed"}
+    with Card() as card:
+        fedbound.train(rows, Attending(2, 3), noise_multiplier=0, seed=0, **keys)
+        assert card.unrepeatable == set()
+        Attending(2, 3).cuda()(torch.ones(1, 2, device="cuda")).cumsum(1)
+        assert card.unrepeatable == {"scaled_dot_product_attention", "cumsum"}
+
+
+@pytest.mark.slow
+def test_the_run_that_verify_checks_is_on_the_cpu(tmp_path):
+    with Card() as card:
+        _digits_run(0, tmp_path)
+    assert (card.peak, summary(tmp_path)["device"]) == (0, "cpu")
 
 
 def greedy(rows):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.stats import norm
 
 from fedbound.checks.privacy.calibrated import calibrated
-from fedbound.sim.compute.devices import full_precision
+from fedbound.sim.compute.devices import full_precision, repeatable, within_memory
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.data.source import distinct
@@ -92,9 +92,10 @@ class Trials:
         return _mean(each, [len(fold.owners) for fold in self.folds]).dropna().to_dict()
 
 
+@within_memory("a round does not fit in the memory. Free some, or lower block_megabytes.")
 def _simulated(config: Config, problem: Learner) -> Runs:
     users = len(distinct(problem.first_rows))
-    with full_precision(), torch.no_grad():
+    with full_precision(), repeatable(problem.start.device), torch.no_grad():
         for round_ in with_copies_as_one(prepare(config, problem), users).rounds():
             x = round_.after.x
         problem.require_sound()

@@ -23,7 +23,7 @@ from fedbound.sim.algorithm.problem import (
 from fedbound.sim.algorithm.rules import Value
 from fedbound.sim.compute import by_name
 from fedbound.sim.compute.blocks import Block, blocks
-from fedbound.sim.compute.devices import upload
+from fedbound.sim.compute.devices import block_bytes, upload
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.errors import InputError
@@ -37,7 +37,7 @@ from fedbound.sim.models.tasks import Task
 
 RowConverter = Callable[[np.ndarray], Tensor]  # from the data's features to what a model takes
 # Numbers in the activations of one pass over rows. A CPU takes more only to get enough rows.
-_AT_ONCE, _MOST_AT_ONCE, _AT_ONCE_ON_GPU = 2**19, 2**22, 2**28
+_AT_ONCE, _MOST_AT_ONCE = 2**19, 2**22
 _ENOUGH_ROWS = 512
 _BELOW_ONE = 1 - 2**-52  # so that rounding cannot put a place beyond the last client
 
@@ -358,7 +358,9 @@ class Learner(Problem):
     @property
     def rows_at_once(self) -> int:
         numbers = min(max(_AT_ONCE, _ENOUGH_ROWS * self.row_cost), _MOST_AT_ONCE)
-        return max(1, (numbers if self.labels.is_cpu else _AT_ONCE_ON_GPU) // self.row_cost)
+        if not self.labels.is_cpu:
+            numbers = block_bytes(self.labels.device) // self.dtype.itemsize
+        return max(1, numbers // self.row_cost)
 
     def _passes(self, x: Tensor, rows: int) -> Iterator[Block]:
         """Blocks of models and rows, with room for the activations and the models' gradients."""

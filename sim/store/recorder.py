@@ -16,7 +16,7 @@ from fedbound.sim.algorithm.engines import train_loop
 from fedbound.sim.algorithm.state import State
 from fedbound.sim.algorithm.step import Simulator
 from fedbound.sim.compute.blocks import Measured
-from fedbound.sim.compute.devices import full_precision, threads
+from fedbound.sim.compute.devices import full_precision, repeatable, threads, within_memory
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import Diverged, InputError
 from fedbound.sim.files.interrupts import uninterrupted
@@ -33,6 +33,10 @@ _ROUNDS_PER_BATCH = 32
 _WORK_PER_BATCH = 2**28
 _WORK_FOR_THREADS = 2**17  # numbers in a block, below which one thread is faster
 _FIRST_WAIT, _USUAL_WAIT = 2.0, 30.0  # seconds between checkpoints, which double up to the usual
+_NO_ROOM = (
+    "a round does not fit in the memory. Free some and continue with --resume, or lower "
+    "block_megabytes or replicates and run into a new folder."
+)
 
 
 class Progress(typing.Protocol):
@@ -64,7 +68,13 @@ def record_run(
     recorder, detail_at = _Recorder(config, run, folder, journal, start), scheduled_detail(config)
     curves = Curves(config, problem)
     measured: Measured = {}
-    with full_precision(), threads(pool), torch.no_grad() if autograd else torch.inference_mode():
+    with (
+        within_memory(_NO_ROOM),
+        full_precision(),
+        repeatable(problem.start.device),
+        threads(pool),
+        torch.no_grad() if autograd else torch.inference_mode(),
+    ):
         try:
             for t, cohort, measured, after in simulate(run, detail_at, start, extra):
                 measured |= curves.measure(t, recorder.state.x, after.x)
@@ -73,13 +83,8 @@ def record_run(
         except KeyboardInterrupt:
             recorder.flush(save=True)
             raise
-        except Exception as error:
+        except Exception:
             recorder.flush(store=True)  # no checkpoint: the problem may be at fault
-            if _is_out_of_memory(error):
-                raise InputError(
-                    "a round does not fit in the memory. Free some and continue with --resume, or "
-                    "lower block_megabytes or replicates and run into a new folder."
-                ) from error
             raise
         recorder.flush(save=True)
         with progress.busy("Computing the final loss"):
@@ -88,11 +93,6 @@ def record_run(
     with _writing(folder), uninterrupted():
         journal.complete(results, baselines)
     return recorder.state.x.clone()  # an ordinary tensor, whatever the mode
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _final(config: Config, run: Simulator, last: Measured, x: Tensor) -> Measured:

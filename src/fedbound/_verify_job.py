@@ -118,7 +118,7 @@ def _unpack(made: dict[str, bytes], folder: Path) -> None:
 
 def _digits_run(seed: int, folder: Path) -> None:
     with as_file(files("fedbound") / "digits.toml") as path:
-        config = read_config(path).model_copy(update={"seed": seed})
+        config = read_config(path).model_copy(update={"seed": seed, "device": "cpu"})
     _jobs.simulate(config, build_problem(config), folder, progress=False)
     write_verdicts(folder, check_run(read_run(folder), LEDGER))
 
