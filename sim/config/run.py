@@ -97,7 +97,7 @@ class Config(Section):
         description="independent runs on the same clients, from the same start",
     )
     device: Annotated[str, AnyCase] = Field(
-        default="auto", description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present"
+        default="auto", description="`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when usable"
     )
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = Field(
         default="float32",
@@ -110,7 +110,8 @@ class Config(Section):
         default=None,
         gt=0,
         le=1e6,
-        description="the size of the blocks in which clients train; default 28, or 1024 on a GPU",
+        description="the size of the blocks in which clients train; default 28, or about 1/32 of a "
+        "GPU's memory",
     )
     measure_every: Count = Field(
         default=1,
