@@ -1,8 +1,8 @@
 """Judging one claim on one instance. Every refutation comes from here, and from a config alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -110,7 +110,8 @@ class Verifier:
         false-alarm level allows are used up, `first` stands.
         """
         reading = first
-        measure = partial(self._measure, experiment, effort=_EFFORT, real_sampler=real_sampler)
+        batch = partial(self._measure, experiment, effort=_EFFORT, real_sampler=real_sampler)
+        measure = lru_cache(1)(batch)
         for stage, batches in enumerate(_BATCHES):
             tired = not persist or self._long_tests >= _MOST_LONG_TESTS
             if self._tests >= MOST_TESTS or (stage and tired):
@@ -119,9 +120,10 @@ class Verifier:
             self._long_tests += stage
             stream = np.random.SeedSequence(experiment.config.seed, spawn_key=(stage,))
             seeds = stream.generate_state(batches, np.uint64).tolist()
-            try:  # the batches of a large instance take gigabytes, so they are made one at a time
-                fresh = map(measure, seeds)
-                reading = read(merge([tally(self.claim, one.evidence, one.sides) for one in fresh]))
+            try:
+                reading = self._on_draws(measure, seeds, prove=False)
+                if reading.outcome == "suspect":  # a bet's ranges can cost far more than the draws
+                    reading = self._on_draws(measure, seeds, prove=True)
                 if reading.outcome == "broken":
                     reading = self.confirmed(map(measure, seeds))
             except OutOfScope:  # the claim's condition is so rare that fresh draws missed it
@@ -129,6 +131,13 @@ class Verifier:
             if reading.outcome != "suspect":
                 break
         return reading
+
+    def _on_draws(
+        self, measure: Callable[[int], Measured], seeds: list[int], prove: bool
+    ) -> Reading:
+        """The batches of a large instance take gigabytes, so they are made one at a time."""
+        runs = map(measure, seeds)
+        return read(merge([tally(self.claim, one.evidence, one.sides, prove) for one in runs]))
 
     def confirmed(
         self, runs: Iterable[Measured], always: bool = False, bet: bool = True
