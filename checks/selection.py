@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.results import Verdicts
-from fedbound.checks.papers import library
+from fedbound.checks.papers import FIRST_PAPER, library
 from fedbound.checks.papers.blur_lus import LEDGER
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.user_code import run_file
@@ -49,16 +49,25 @@ def select(
         if count > 1:
             raise InputError(f"{count} claims have the id {claim_id}. Give each its own.")
     built_in: Sequence[Claim] = LEDGER if users_claims is None else ()
-    if papers is not None or only is not None:
-        built_in = of_papers("all" if papers is None else papers)
+    only = None if only is None else _listed(only)
+    if papers is not None:
+        built_in = of_papers(papers)
+    elif only is not None:
+        built_in = _enough_for(set(only) - {claim.id for claim in mine})
     chosen = {claim.id: claim for claim in (*built_in, *mine)}
     if only is not None:
         among = "" if papers is None else f" of {', '.join(_listed(papers))}"
-        wanted = {_match(name, list(chosen), among) for name in _listed(only)}
+        wanted = {_match(name, list(chosen), among) for name in only}
         chosen = {claim_id: claim for claim_id, claim in chosen.items() if claim_id in wanted}
     if not 0 < len(chosen) <= MOST_CLAIMS:
         raise InputError(f"{len(chosen)} claims were chosen. Choose from 1 to {MOST_CLAIMS}.")
     return list(chosen.values())
+
+
+def _enough_for(ids: set[str]) -> list[Claim]:
+    """Return the claims of the papers that these ids seem to be from, or failing that of all."""
+    likely = of_papers([FIRST_PAPER, *(n for n in library() if any(i.startswith(n) for i in ids))])
+    return likely if ids <= {claim.id for claim in likely} else of_papers("all")
 
 
 def name_papers(verdicts: Verdicts) -> None:
@@ -74,7 +83,8 @@ def name_papers(verdicts: Verdicts) -> None:
 
 def _attributed(claim: Claim) -> Claim:
     """A user's variant of a paper's claim is not that paper's."""
-    if not claim.paper or any(claim is ours for ours in of_papers("all")):
+    paper = library().get(claim.paper)
+    if not claim.paper or (paper and any(claim is ours for ours in paper.claims)):
         return claim
     return replace(claim, paper="")
 

@@ -93,6 +93,19 @@ def test_importing_loads_only_the_first_paper():
     assert (papers, "torch" in loaded) == ({"blur_lus"}, False)
 
 
+def test_each_paper_has_its_modules_name():
+    assert [one.name for one in library().values()] == list(library())
+
+
+def test_an_id_loads_its_own_paper_and_no_other():
+    wanted = next(claim.id for claim in library()["local-gd"].claims)
+    code = "import sys; from fedbound.checks.selection import select\n"
+    code += f"select(None, 'eq16,{wanted}'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    papers = {name.split(".")[3] for name in loaded if name.startswith("fedbound.checks.papers.")}
+    assert papers - {"_shared"} == {"blur_lus", "local_gd"}
+
+
 @pytest.mark.slow
 def test_the_run_on_digits_is_the_first_papers_alone(other, tmp_path, monkeypatch):
     monkeypatch.setattr("fedbound._verify_job.falsify", lambda c, *_: Result.of(c, c.expected))
