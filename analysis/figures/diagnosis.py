@@ -133,7 +133,7 @@ def _bars(panel: Axes, names: list[str], table: pd.DataFrame) -> None:
     panel.use_sticky_edges = False
     panel.margins(x=0.2)
     panel.grid(False, axis="y")
-    panel.ticklabel_format(axis="x", scilimits=(-2, 4), useMathText=True)
+    panel.ticklabel_format(axis="x", scilimits=(-2, 4))
     panel.set(title="The parts of ‖∇f‖²", xlabel="mean over the shaded rounds", ylabel="cause")
 
 

@@ -2,26 +2,46 @@
 
 import base64
 import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatterSciNotation, MaxNLocator
 
-BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY, *_ = sns.color_palette("colorblind")
+# The colours of seaborn's palette for colour-blind readers.
+_COLOURS = "#0173b2 #de8f05 #029e73 #d55e00 #cc78bc #ca9161 #fbafe4 #949494 #ece133 #56b4e9"
+PALETTE: list[Any] = [to_rgb(colour) for colour in _COLOURS.split()]
+BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY = PALETTE[:8]
+_STYLE: dict[Any, Any] = {
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], ".15"),
+    **dict.fromkeys(["axes.edgecolor", "grid.color"], ".8"),
+    **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 10.2),
+    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 9.35),
+    **dict.fromkeys(["axes.grid", "axes.axisbelow", "patch.force_edgecolor"], True),
+    **dict.fromkeys(["xtick.bottom", "ytick.left"], False),
+    "axes.linewidth": 1.25,
+    "axes.titley": 1,  # or every drawing would measure all the tick labels, to place the title
+    "grid.linewidth": 1,
+    "lines.solid_capstyle": "round",
+    "patch.edgecolor": "white",
+}
 _MOST_POINTS = 1000
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_DPI = 150
 
 
 @contextmanager
 def house_style() -> Iterator[None]:
     """Set the grid and the fonts for the figures that are made inside this context."""
-    with sns.axes_style("whitegrid"), sns.plotting_context("notebook", font_scale=0.85):
+    with rc_context(_STYLE):
         yield
 
 
@@ -34,6 +54,7 @@ def panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
         yield figure, row
         for panel in row:
             _ground_bands(panel)
+            _spell_powers(panel)
             if panel.get_legend_handles_labels()[0]:
                 panel.legend(
                     loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False
@@ -44,6 +65,24 @@ def panels(count: int) -> Iterator[tuple[Figure, list[Axes]]]:
 def two_panels() -> Iterator[tuple[Figure, Axes, Axes]]:
     with panels(2) as (figure, (left, right)):
         yield figure, left, right
+
+
+class _Powers(LogFormatterSciNotation):
+    """Labels such as 2×10⁻³ in plain text, which is many times quicker to set than a formula."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        label = super().__call__(x, pos)
+        if not (power := re.fullmatch(r"\$\\mathdefault\{(.*10)\^\{(-?\d+)\}\}\$", label)):
+            return label
+        return power[1].replace("\\times", "×") + power[2].translate(_RAISED)
+
+
+def _spell_powers(panel: Axes) -> None:
+    for axis in panel.xaxis, panel.yaxis:
+        if isinstance(axis.get_major_formatter(), LogFormatterSciNotation):
+            axis.set_major_formatter(_Powers())
+        if isinstance(axis.get_minor_formatter(), LogFormatterSciNotation):
+            axis.set_minor_formatter(_Powers())
 
 
 def _ground_bands(panel: Axes) -> None:
@@ -83,9 +122,8 @@ def by_round(
     shown = slice(None, None, -(1 + len(mean) // _MOST_POINTS))  # thinned, keeping the last round
     if len(mean):
         marker = "o" if len(mean) < 10 else None
-        sns.lineplot(
-            mean.iloc[shown], estimator=None, marker=marker, ax=panel, legend=False, **style
-        )
+        panel.plot(mean.iloc[shown].sort_index(), marker=marker, mec="white", mew=0.75, **style)
+        panel.set_ylabel(panel.get_ylabel() or column)
     if len(mean) and band:
         edges = (mean.index[shown], found["low"].iloc[shown], found["high"].iloc[shown])
         panel.fill_between(*edges, color=style["color"], alpha=0.2, lw=0)
@@ -125,8 +163,9 @@ def shown_in_notebooks(figure: Figure) -> Figure:
 
 
 def data_uri(figure: Figure) -> str:
+    figure.set_dpi(_DPI)  # so that the drawing can reuse the layout's measurements of text
     freeze_layout(figure)
     image = io.BytesIO()
     lossless = {"lossless": True, "method": 1, "quality": 20}  # as fast as PNG, at half its size
-    figure.savefig(image, format="webp", dpi=150, pil_kwargs=lossless)
+    figure.savefig(image, format="webp", dpi=_DPI, pil_kwargs=lossless)
     return "data:image/webp;base64," + base64.b64encode(image.getvalue()).decode()

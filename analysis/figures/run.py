@@ -95,7 +95,7 @@ def _noise_error(run: RunFolder, s: theory.Setting) -> Illustration:
         if total["clipping"]:
             by_round(left, table, "clipping", None, color=GREY, label="its clipping term")
         left.set(title="Error per coordinate", ylabel="mean square error")
-        left.ticklabel_format(axis="y", scilimits=(-3, 4), useMathText=True)
+        left.ticklabel_format(axis="y", scilimits=(-3, 4))
         table.histogram(right, lambda rows: rows["observed"] / rows["predicted"])
         right.axvline(1, color=ORANGE, label="predicted mean")
         right.set(title="Each error against its prediction", xlabel="observed / predicted")
