@@ -4,10 +4,13 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from fedbound.checks.judging.results import Result, Verdicts
 from fedbound.checks.privacy.audit.result import Audit, Finding
-from fedbound.sim.store.folder import Summary
+
+if TYPE_CHECKING:  # it loads pandas, which most commands do without
+    from fedbound.sim.store.folder import Summary
 
 FINDINGS = {
     "slip": "A probable slip of typesetting or transcription",
@@ -126,7 +129,7 @@ def score(name: str, value: float | None) -> str:
     return f"{value:.1%}" if name.endswith("accuracy") else f"{round(value, 3) + 0.0:.3f}"
 
 
-def held_out(summary: Summary) -> str:
+def held_out(summary: "Summary") -> str:
     """The test scores, each beside its baseline. Empty if there are none."""
     found, baseline = summary.scores, summary.baseline
     parts = [
@@ -220,7 +223,7 @@ def guarantee(epsilon: float | None, delta: float, adjacency: str, accountant: s
     return f"ε = {shown} at δ = {delta:g} ({adjacency}; {accountant} accountant)"
 
 
-def privacy(summary: Summary) -> str:
+def privacy(summary: "Summary") -> str:
     if not summary.rounds_done:
         return "unknown: the run did not finish"
     text = guarantee(summary.epsilon, summary.delta, summary.adjacency, summary.accountant)

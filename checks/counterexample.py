@@ -15,7 +15,6 @@ from fedbound.checks.experiments.verifier import Verifier
 from fedbound.checks.judging.claim import Claim, Verdict
 from fedbound.checks.judging.results import Result
 from fedbound.checks.judging.sides import ClaimError, OutOfScope
-from fedbound.checks.privacy.calibrated import calibrated
 from fedbound.checks.procedures import own_procedure
 from fedbound.checks.worst.floor_rates import along_floor
 from fedbound.checks.worst.rates import in_unit_class, judged
@@ -109,7 +108,11 @@ def as_replayed(claim: Claim, config: Config) -> list[Config]:
 
     if in_memory(config.protocol.algorithm or "") and claim.algorithm.options.algorithm:
         config = changed(config, {"algorithm": claim.algorithm.options.algorithm})  # perhaps mended
-    config, about = calibrated(with_code_loaded(config), config.clients), config.counterexample
+    config, about = with_code_loaded(config), config.counterexample
+    if config.protocol.target_epsilon is not None:
+        from fedbound.checks.privacy.calibrated import calibrated  # the accountant loads slowly
+
+        config = calibrated(config, config.clients)
     if not claim.hides_constant:
         return [_merged(config) if claim.expectation and not own_procedure(claim) else config]
     earlier = map(parse_config, (about and about.along and about.earlier) or ())

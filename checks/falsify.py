@@ -15,6 +15,7 @@ from fedbound.checks.judging.sides import ClaimError, OutOfScope
 from fedbound.checks.judging.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
+from fedbound.checks.progress import part
 from fedbound.checks.proofs.prover import Attempt, Effort, prove
 from fedbound.checks.search import loop
 from fedbound.checks.search.classics import STUCK, broken_classic
@@ -72,7 +73,8 @@ def _of_bound(claim: Claim, seed: int, work: float) -> tuple[Result, list[Config
     """Try a proof first. The search still runs, as a check on it and for the claim's tightness."""
     pinned = {"Q", "T" if claim.per == "run" else "Q"} <= claim.given.keys()
     seconds = work * (1 if pinned else _LISTING)
-    attempt = prove(claim, Effort(_LISTED, _LISTED, seconds, ratio=False))
+    with part(0.1):
+        attempt = prove(claim, Effort(_LISTED, _LISTED, seconds, ratio=False))
     result, configs = _searched(claim, seed, work * (_IF_PROVED if attempt.proved else 1), attempt)
     if attempt.proved and result.verdict == "refuted":
         reason = "it has both a certificate and a counterexample, which is a fault of fedbound's"
@@ -84,7 +86,8 @@ def _of_bound(claim: Claim, seed: int, work: float) -> tuple[Result, list[Config
 
 
 def _searched(claim: Claim, seed: int, work: float, proof: Attempt) -> tuple[Result, list[Config]]:
-    loop.run(search := Search(claim, seed, work))
+    with part(0.8):
+        loop.run(search := Search(claim, seed, work))
     covered, standing = search.coverage.summary(), list[Judged]()
     found = shrink(search) if search.violation else broken_classic(claim)
     found = found or first_broken(claim, proof.suspects)
@@ -139,7 +142,8 @@ def _if_vacuous(search: Search, seed: int) -> tuple[Verdict, str]:
     """Return the verdict on a claim that stands, by whether it ever beats its trivial bound."""
     if search.verifier.has_trivial:
         # An informative bound beats the trivial one over whole regions, which take less finding.
-        loop.run(vacuity := Search(says_nothing(search.claim), seed, search.work / 3))
+        with part():
+            loop.run(vacuity := Search(says_nothing(search.claim), seed, search.work / 3))
         if vacuity.violation is None and unresolved(vacuity):
             return "inconclusive", "it holds, but may never beat its trivial bound"
         if vacuity.violation is None and vacuity.coverage.instances >= FEWEST_INSTANCES:
@@ -150,10 +154,11 @@ def _if_vacuous(search: Search, seed: int) -> tuple[Verdict, str]:
 def _by_interpolation(search: Search, standing: list[Judged]) -> Judged | None:
     """Return a violation on a function of any shape. Functions that give none join `standing`."""
     pinned = {"T", "Q"} <= search.claim.given.keys()  # they are then likely to be its worst
-    for one in interpolated(search, search.work * (_IF_PINNED if pinned else _INTERPOLATING)):
-        if one.reading.outcome == "broken":
-            return rounded(search.verifier, one.config, lambda r: r.outcome == "broken") or one
-        standing.append(one)
+    with part(0.8):
+        for one in interpolated(search, search.work * (_IF_PINNED if pinned else _INTERPOLATING)):
+            if one.reading.outcome == "broken":
+                return rounded(search.verifier, one.config, lambda r: r.outcome == "broken") or one
+            standing.append(one)
     return None
 
 
@@ -172,7 +177,8 @@ def _too_few(search: Search) -> Result | None:
 
 
 def _of_rate(claim: Claim, seed: int, work: float) -> tuple[Result, list[Config]]:
-    loop.run(search := Search(in_unit_class(claim), seed, work / 2, by_ratio=True))
+    with part(0.4):
+        loop.run(search := Search(in_unit_class(claim), seed, work / 2, by_ratio=True))
     if too_few := _too_few(search):
         return too_few, []
     covered = search.coverage.summary()

@@ -23,6 +23,7 @@ from fedbound.checks.judging.streamed import Stream
 from fedbound.checks.judging.tally import narrower_tallies, tally
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
+from fedbound.checks.progress import in_parts, reached
 from fedbound.sim.measure.catalogue import OF_OPTIMUM, QUANTITIES
 from fedbound.sim.measure.quantity import NEVER_STORED, PLAIN_ONLY, Detail
 from fedbound.sim.measure.user import signature_of
@@ -33,6 +34,7 @@ from fedbound.theory.setting import Setting
 # A claim holds on a run only if its interval rules out a violation of this share of the sides.
 _MOST_DOUBT = 0.25
 _READINGS = 3  # of each claim: over the whole run, by round and by client
+_STREAMING = 0.8  # about the share of the time on a long run that its stretches take
 _TOO_FEW = (
     f"an expectation takes {statistics.FEWEST_DRAWS} rounds or replicates, "
     "and only replicates count if it reads a later round"
@@ -69,6 +71,7 @@ def _results(run: RunFolder, claims: Sequence[Claim]) -> list[Result]:
     """A long run passes by in stretches. Claims that span rounds then read their own columns."""
     proven = proven_setting(run)
     setting, streams = with_estimates(run, proven) or proven, None
+    seen = 0
     for evidence in stretches(run, setting):
         if fault := _fault(run, evidence):
             return [Result.of(claim, "inconclusive", reason=fault) for claim in claims]
@@ -79,8 +82,13 @@ def _results(run: RunFolder, claims: Sequence[Claim]) -> list[Result]:
             streams = {c.id: _Streamed(c, proven) for c in ordinary if is_local(c, evidence)}
         for stream in streams.values():
             stream.add(evidence)
+        reached(_STREAMING * (seen := seen + len(evidence.measured_rounds)) / setting.T)
     whole = cache(lambda: evidence if streams is None else stored_evidence(run, setting))
-    return [_check(claim, run, proven, whole, (streams or {}).get(claim.id)) for claim in claims]
+    results = []
+    for claim, its_part in in_parts(claims):
+        with its_part:
+            results.append(_check(claim, run, proven, whole, (streams or {}).get(claim.id)))
+    return results
 
 
 class _Streamed:
@@ -226,8 +234,8 @@ def _read(claim: Claim, evidence: Evidence, sides: Sides, proven: Setting | None
     def readings(evidence: Evidence, prove: bool) -> list[Reading]:
         whole = tally(claim, evidence, sides, prove)
         narrower = whole.method == "sampled" and claim.per != "run"
-        parts = narrower_tallies(whole, claim, evidence, sides) if narrower else ()
-        return [read(whole), *map(read, parts)]
+        others = narrower_tallies(whole, claim, evidence, sides) if narrower else ()
+        return [read(whole), *map(read, others)]
 
     whole, *parts = readings(evidence, prove=False)
     if proven and any(r.outcome in ("suspect", "broken") for r in (whole, *parts)):

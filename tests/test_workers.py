@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import fedbound
-from fedbound import _jobs
+from fedbound import _progress
 from fedbound.sim.compute.cluster import dask_workers
 from fedbound.sim.compute.workers import JobLost, local_workers
 from fedbound.sim.store.folder import read_summary
@@ -177,11 +177,11 @@ def test_busy_local_processes_end_with_a_parent_that_is_killed(tmp_path):
 
 
 def test_a_long_job_prints_its_progress_where_no_bar_can_move(monkeypatch, capsys):
-    monkeypatch.setattr(_jobs, "_QUIET_SECONDS", 0.01)
-    with _jobs.bar("Counting", 2000, shown=True, done=1200) as shown:
+    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0.01)
+    with _progress.bar("Counting", 2000, shown=True, done=1200) as shown:
         shown.advance()
         until(lambda: "Counting: 1,201 of 2,000 after 0:00:" in capsys.readouterr().err)
-    with _jobs.bar("Hidden", 2, shown=False):
+    with _progress.bar("Hidden", 2, shown=False):
         time.sleep(0.05)
     assert "Hidden" not in capsys.readouterr().err
 

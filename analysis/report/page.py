@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
+from matplotlib.figure import Figure
 
 from fedbound.analysis import wording
 from fedbound.analysis.figures.plotting import data_uri
@@ -18,13 +19,12 @@ from fedbound.analysis.report.sections import (
     Section,
     comparison,
     distinct_names,
-    run_section,
     search_section,
 )
 from fedbound.analysis.report.typeset import symbols, typeset
 from fedbound.analysis.sweep.folder import is_sweep
-from fedbound.analysis.sweep.report import describe_sweep
-from fedbound.checks.judging.results import read_verdicts
+from fedbound.checks.judging.results import Verdicts, read_verdicts
+from fedbound.checks.progress import in_parts, part
 from fedbound.checks.selection import name_papers
 
 _FEW_CLAIMS = 12  # which need no filter
@@ -50,7 +50,11 @@ def render_report(folders: Sequence[Path], export: Path | None = None) -> str:
 
 def _render(folders: Sequence[Path], export: Path | None) -> str:
     exports = Exports(export)
-    once = {s.folder.resolve(): s for folder in folders for s in _sections(folder)}
+    once: dict[Path, Section] = {}
+    with part(0.5):
+        for folder, its_part in in_parts(folders):
+            with its_part:
+                once |= {section.folder.resolve(): section for section in _sections(folder)}
     sections = sorted(once.values(), key=lambda section: section.kind != "Search")
     names = distinct_names([section.folder for section in sections])
     placed = [
@@ -58,6 +62,14 @@ def _render(folders: Sequence[Path], export: Path | None) -> str:
         for number, (section, name) in enumerate(zip(sections, names, strict=True), 1)
     ]
     runs = {name: section for section, name, _ in placed if section.kind == "Run"}
+    undrawn = sum(one.figure is not None for s in sections for one in s.illustrations)
+
+    def drawn(figure: Figure) -> str:
+        nonlocal undrawn
+        with part(1 / max(undrawn, 1)):
+            undrawn -= 1
+            return data_uri(figure)
+
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("fedbound.analysis.report"),
         autoescape=True,
@@ -66,7 +78,7 @@ def _render(folders: Sequence[Path], export: Path | None) -> str:
         lstrip_blocks=True,
     )
     pages.globals.update(wording=wording, chain=chain, digest=digest, tables=tables)
-    pages.globals.update(data_uri=data_uri, exports=exports, papers=papers, is_long=_is_long)
+    pages.globals.update(data_uri=drawn, exports=exports, papers=papers, is_long=_is_long)
     pages.filters.update(typeset=typeset, symbols=symbols, spelt=wording.spelt, label=wording.label)
     return pages.get_template("report.html").render(
         placed=placed,
@@ -90,9 +102,17 @@ def _sections(folder: Path) -> Iterator[Section]:
     if verdicts := read_verdicts(folder):
         name_papers(verdicts)
     if is_sweep(folder):
+        from fedbound.analysis.sweep.report import describe_sweep
+
         yield Section("Sweep", folder, *describe_sweep(folder))
     elif verdicts is not None and verdicts.kind == "search":
         yield search_section(folder, verdicts)
-        yield from (run_section(folder / inner, found) for inner, found in verdicts.runs.items())
+        yield from (_of_run(folder / inner, found) for inner, found in verdicts.runs.items())
     else:
-        yield run_section(folder, verdicts)
+        yield _of_run(folder, verdicts)
+
+
+def _of_run(folder: Path, verdicts: Verdicts | None) -> Section:
+    from fedbound.analysis.report.run import run_section  # with torch and the accountant
+
+    return run_section(folder, verdicts)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedbound.checks.progress import reached
 from fedbound.checks.search import doubts, growth, sizes
 from fedbound.checks.search.instances import genes as gene
 from fedbound.checks.search.population import Population
@@ -59,6 +60,7 @@ def run(search: Search) -> None:
         if ends_untried and (turn == _BEFORE_FAR_ENDS or not search.within(0.5)):
             growth.try_far_ends(search)
             ends_untried = False
+        reached(search.used)
         population = _drawn(search)
         if population and breeding.offer(population, partial(_breed, search)):
             growing.offer(population, grower.grow)

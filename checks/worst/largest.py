@@ -11,6 +11,7 @@ from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.given import checked
 from fedbound.checks.judging.judge import Reading
 from fedbound.checks.judging.sides import ClaimError, OutOfScope
+from fedbound.checks.progress import part
 from fedbound.checks.proofs.prover import Effort, prove
 from fedbound.checks.proofs.solving.arguments import TooLarge
 from fedbound.checks.search import loop
@@ -45,17 +46,19 @@ def largest(claim: Claim, seed: int, work: float, known: Sequence[Config]) -> tu
     positive right side.
     """
     pinned = {"T", "Q"} <= claim.given.keys()  # the loop then has little to look for
-    loop.run(search := Search(claim, seed, work * (0.1 if pinned else 0.5), by_ratio=True))
+    with part(share := 0.1 if pinned else 0.5):
+        loop.run(search := Search(claim, seed, work * share, by_ratio=True))
     if not search.populations and not known:
         if search.scorer.error:
             raise search.scorer.error
         raise OutOfScope(search.scorer.rejection or "its right side was never positive")
-    made = sorted(interpolated(search, work * (0.85 if pinned else 0.3)), key=_ratio)[-_FINALISTS:]
+    with part(0.8):
+        made = sorted(interpolated(search, work * (0.85 if pinned else 0.3)), key=_ratio)
     for population in (leaders := search.nearest()[:_FINALISTS]):
         polish(search, population, work * 0.02)
     bred = [population.best.config for population in leaders if population.best]
     given = _settled(search.verifier, known)
-    found = _settled(search.verifier, [*bred, *(one.config for one in made)])
+    found = _settled(search.verifier, [*bred, *(one.config for one in made[-_FINALISTS:])])
     if not (found := found + given):
         raise OutOfScope("its right side was never positive within the range of float64")
     floor = max(map(_ratio, given), default=0.0)

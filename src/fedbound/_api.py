@@ -200,6 +200,8 @@ def verify(
     Returns:
         The verdict on each claim.
     """
+    from fedbound._progress import task
+
     chosen = select(_users_claims(claims), only, paper)
     require_effort(seed, profile)
     require_workers(workers, scheduler)
@@ -217,7 +219,8 @@ def verify(
                 return verdicts
             declared_in = Path(claims) if isinstance(claims, str | os.PathLike) else None
             job.store(verdicts, folder, declared_in)
-        report(folder)
+        with task("Writing the report", progress):
+            report(folder)
     return verdicts
 
 
@@ -225,7 +228,7 @@ def _workers_for(
     jobs: int, wanted: int | None, scheduler: str | None, progress: bool
 ) -> AbstractContextManager[Any]:
     if scheduler is not None:
-        from fedbound._jobs import say
+        from fedbound._progress import say
         from fedbound.sim.compute.cluster import dask_workers
 
         return dask_workers(scheduler, partial(say, progress))

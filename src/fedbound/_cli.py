@@ -16,12 +16,12 @@ from typing import Annotated, Any
 import typer
 
 from fedbound import _api, _audit, _forecast, _privacy, _prove, _sweep, _worst
+from fedbound._process import tune_process
 from fedbound._streams import protect_streams
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.results import Verdicts
 from fedbound.checks.papers import FIRST_PAPER
 from fedbound.checks.selection import load_claims, select
-from fedbound.sim.compute.allocator import keep_freed_memory
 from fedbound.sim.errors import InputError, Undeclared, located
 from fedbound.sim.files.interrupts import on_stop
 from fedbound.sim.files.lock import numbered_folder
@@ -31,6 +31,7 @@ class _App(typer.Typer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Left to itself, Python would end any failure with status 1, which means a finding."""
         protect_streams()
+        tune_process()
         try:
             return super().__call__(*args, **kwargs)
         except (InputError, OSError) as error:
@@ -138,6 +139,12 @@ def _no_stray_cache() -> Iterator[None]:
         yield
 
 
+def _task(title: str, shown: bool = True) -> AbstractContextManager[None]:
+    from fedbound._progress import task  # which `--version` should not wait for
+
+    return task(title, shown)
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"fedbound {version('fedbound')}")
@@ -218,7 +225,6 @@ def run(
     ] = False,
 ) -> None:
     """Simulate a config, and write a run folder."""
-    keep_freed_memory()
     again = shlex.join(["fedbound", "run", str(config), "--out", str(out), "--resume"])
     with _bad_input_exits(f"To continue: {again}"):
         _api.run(config, out, progress=True, resume=resume)
@@ -254,7 +260,7 @@ def check(
     only: Only = None,
 ) -> None:
     """Hold a run against a paper's claims, and write DIR/verdicts.json."""
-    with _bad_input_exits():
+    with _bad_input_exits(), _task("Checking"):
         verdicts = _api.check(folder, claims=claims, paper=paper, only=only)
     from fedbound import _terminal
 
@@ -276,8 +282,9 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML report."""
-    with _bad_input_exits():
-        print(f"Report: {_api.report(*folders, out=out, export=export)}")
+    with _bad_input_exits(), _task("Writing the report"):
+        page = _api.report(*folders, out=out, export=export)
+    print(f"Report: {page}")
 
 
 @app.command()
@@ -321,7 +328,6 @@ def forecast(
     json: Json = False,
 ) -> None:
     """Forecast a run on N users from a pilot of public or proxy data."""
-    keep_freed_memory()
     place = nullcontext(out) if json else _folder(out, "forecast")
     with _bad_input_exits(), place as folder:
         found = _forecast.forecast(
@@ -394,7 +400,7 @@ def prove(
     """Prove a claim by an exact certificate. Exit 0 only if all of it is proved."""
     with _bad_input_exits(), _no_stray_cache():
         chosen = _one_claim(claim, claims)
-        with _folder(out, "proof") as folder:
+        with _folder(out, "proof") as folder, _task("Proving", not as_json):
             found = _prove.find_proof(chosen, claims, folder, sharpen, profile.value)
     if as_json:
         print(found.model_dump_json(indent=2))
@@ -422,7 +428,7 @@ def replay(
     ] = None,
 ) -> None:
     """Rerun a counterexample, or check a certificate without a solver. Exit 0 if it stands."""
-    with _bad_input_exits():
+    with _bad_input_exits(), _task("Replaying"):
         result = _api.replay(file, claims=claims, worked=worked)
     from fedbound import _terminal
 
@@ -473,7 +479,7 @@ def privacy(
     json: Json = False,
 ) -> None:
     """Compute a run's ε from its noise, its noise from a target ε, or the total ε of runs."""
-    with _bad_input_exits():
+    with _bad_input_exits(), _task("Accounting", not json):
         guarantee = _privacy.privacy(
             *runs or (),
             clients=clients,
@@ -550,7 +556,7 @@ def audit(
     json: Json = False,
 ) -> None:
     """Attack one release or a whole run, for a lower bound on ε. Exit 1 if that is a violation."""
-    with _bad_input_exits():
+    with _bad_input_exits(), _task("Auditing", not json):
         result = _audit.audit(
             mechanism,
             clip_norm=clip_norm,

@@ -1,18 +1,15 @@
-"""An accounted run, which joins the layers, and the progress that every long job shows."""
+"""An accounted run, which joins the layers."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
+from contextlib import ExitStack
 from pathlib import Path
 
-from rich import progress as bars
-from rich.console import Console
 from torch import Tensor
 
+from fedbound._progress import bar as bar
+from fedbound._progress import in_notebook as in_notebook
 from fedbound.analysis.diagnosis import overlay
 from fedbound.checks.privacy.plan import AccountedRun, settled
 from fedbound.sim.algorithm.problem import Problem
@@ -37,8 +34,6 @@ from fedbound.sim.store.trained import write_model
 
 _WARNING = "Warning: "
 _NOTICEABLE_WORK = 10**8
-_REDRAW_SECONDS = 0.5
-_QUIET_SECONDS = 30  # between lines of progress, where no bar can move
 
 
 def simulate(
@@ -130,64 +125,3 @@ def _cost_notice(config: Config, every: int, problem: Problem) -> Iterator[str]:
             f"A measured round trains every client, and takes at least {passes:.0f} times as long "
             "as a plain one. Raise measure_every, or set it to 0, for a faster run."
         )
-
-
-@dataclass(frozen=True)
-class _Bar:
-    display: bars.Progress
-    task: bars.TaskID
-
-    def advance(self) -> None:
-        self.display.advance(self.task)
-
-    @contextmanager
-    def busy(self, title: str) -> Iterator[None]:
-        task = self.display.add_task(title, total=None)
-        try:
-            yield
-        finally:
-            self.display.remove_task(task)
-
-
-@contextmanager
-def bar(title: str, total: int, shown: bool, done: int = 0) -> Iterator[_Bar]:
-    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn()
-    # A notebook redraws a line after a carriage return. Rich's own way there needs ipywidgets.
-    console = Console(stderr=True, force_jupyter=False)
-    in_cell = shown and in_notebook()
-    hidden = in_cell or not shown
-    with bars.Progress("{task.description}", *columns, console=console, disable=hidden) as live:
-        live.add_task(title, total=total, completed=done)
-        task, ended = live.tasks[0], threading.Event()
-
-        def told() -> str:
-            elapsed = timedelta(seconds=round(task.elapsed or 0))
-            return f"{title}: {task.completed:,} of {total:,} after {elapsed}"
-
-        def tell() -> None:
-            while not ended.wait(_QUIET_SECONDS):
-                say(shown, told())
-
-        def redraw() -> None:
-            while not ended.wait(_REDRAW_SECONDS):
-                print(f"\r{told()}", end="", file=sys.stderr, flush=True)
-
-        teller = threading.Thread(target=redraw if in_cell else tell, daemon=True)
-        if in_cell or not console.is_interactive:
-            teller.start()
-        try:
-            yield _Bar(live, task.id)
-        finally:
-            ended.set()
-            if in_cell:
-                teller.join()
-                print(f"\r{told()}", file=sys.stderr)
-
-
-def in_notebook() -> bool:
-    return "ipykernel" in sys.modules
-
-
-def say(shown: bool, line: str) -> None:
-    if shown:
-        print(line, file=sys.stderr)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from fedbound._api import AnyPath, Profile, require_effort
 from fedbound.checks.judging.claim import Claim
+from fedbound.checks.progress import part
 from fedbound.checks.selection import select
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.lock import new_folder
@@ -93,15 +94,18 @@ def find_proof(
     folder, seconds = None if out is None else Path(out), _SECONDS[profile]
     with new_folder(folder, "proof.*", "certificate.json", "counterexample.toml"):
         effort = prover.Effort(_MOST_LOCAL_STEPS, _MOST_STEPS, seconds, tidy=folder is not None)
-        attempt = prover.prove(chosen, effort)
+        with part(0.3 if sharpen else 1):
+            attempt = prover.prove(chosen, effort)
         found = {name: getattr(attempt, name) for name in ("proved", "ratio", "scope", "reason")}
         proof = Proof(id=chosen.id, **found)
         if broken := first_broken(chosen, attempt.suspects):
             proof.instance = counterexample_text(chosen, broken.config)
             proof.reason = "it is false: the solver's worst case is a confirmed counterexample"
         elif sharpen and attempt.cells and attempt.factor == 1:
-            proof.constants = sharpening.least_constants(attempt, Work(4 * seconds))
-            proof.step_factor = sharpening.longest_step(attempt, Work(4 * seconds))
+            with part(0.5):
+                proof.constants = sharpening.least_constants(attempt, Work(4 * seconds))
+            with part():
+                proof.step_factor = sharpening.longest_step(attempt, Work(4 * seconds))
         if folder is not None:
             _store(folder, proof, attempt, source)
     return proof

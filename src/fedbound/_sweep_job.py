@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from fedbound import _jobs
+from fedbound import _jobs, _progress
 from fedbound.analysis.sweep import folder as stored
 from fedbound.analysis.sweep import tuning
 from fedbound.analysis.sweep.grid import Grid, Point, Values
@@ -81,7 +81,7 @@ def _workers(
     points: Sequence[Point], folder: Path, wanted: int | None, scheduler: str | None, progress: bool
 ) -> AbstractContextManager[Workers]:
     if scheduler is not None:
-        return dask_workers(scheduler, partial(_jobs.say, progress), folder.absolute())
+        return dask_workers(scheduler, partial(_progress.say, progress), folder.absolute())
     devices = {point.config.device for point in points if point.config}
     shares_gpus = devices <= {"auto", "cuda"}  # a numbered device must stay visible to all
     return local_workers(wanted, torch.cuda.device_count() if shares_gpus else 0)
@@ -100,20 +100,20 @@ class _Batch:
         jobs, labels = {}, dict[str, str]()
         for point in points:
             if point.config is None:
-                _jobs.say(self.progress, f"Failed: {point.label}: {point.error}")
+                _progress.say(self.progress, f"Failed: {point.label}: {point.error}")
             elif (digest := point.digest) not in jobs:
                 name = names.setdefault(digest, point.folder_name)
                 jobs[digest] = partial(_run_point, point.config, parent / name)
                 labels[digest] = point.label
         digests, ended = list(jobs), dict[str, pd.DataFrame | str]()
-        with _jobs.bar("Tuning" if inside else "Running points", len(jobs), self.progress) as bar:
-            for k, result in self.workers(list(jobs.values())):
+        title = "Tuning" if inside else "Running points"
+        with _progress.bar(title, len(jobs), self.progress) as bar:
+            for k, result in bar.counted(self.workers(list(jobs.values()))):
                 if isinstance(result, BaseException):
                     expected = isinstance(result, InputError | OSError)
                     result = f"{type(result).__name__}: " * (not expected) + str(result)
-                    _jobs.say(self.progress, f"Failed: {labels[digests[k]]}: {result}")
+                    _progress.say(self.progress, f"Failed: {labels[digests[k]]}: {result}")
                 ended[digests[k]] = result
-                bar.advance()
         if all(isinstance(result, str) for result in ended.values()):
             cause = ended[digests[0]] if digests else points[0].error
             raise InputError(f"every point failed. The first: {cause}")

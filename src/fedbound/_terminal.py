@@ -1,4 +1,7 @@
-"""What the commands print. Users' text is never read as markup."""
+"""What the commands print. Users' text is never read as markup.
+
+What loads pandas or torch is imported where it is used, since most commands do without them.
+"""
 
 import math
 from pathlib import Path
@@ -18,8 +21,6 @@ from fedbound.analysis.report.papers import by_paper
 from fedbound.checks.judging.results import Result, Verdicts
 from fedbound.checks.privacy.audit.result import Audit
 from fedbound.sim.config.settings import config_as_run
-from fedbound.sim.store.coverage import coverage, delta_warning, why_void
-from fedbound.sim.store.folder import read_summary
 
 if TYPE_CHECKING:
     from fedbound.analysis.release import Released
@@ -96,11 +97,11 @@ def _show_claims(results: list[Result], surprises: list[Result], searched: bool)
 
 
 def show_run(folder: Path) -> None:
-    from fedbound.analysis.diagnosis.diagnose import (
-        diagnose,
-    )  # these import torch, as `privacy` must not
+    from fedbound.analysis.diagnosis.diagnose import diagnose
     from fedbound.analysis.diagnosis.overlay import measured_rounds
     from fedbound.analysis.diagnosis.predictions import proven_setting
+    from fedbound.sim.store.coverage import coverage
+    from fedbound.sim.store.folder import read_summary
 
     summary = read_summary(folder)
     accuracy = summary.final_test_accuracy
@@ -128,6 +129,9 @@ def show_release(found: "Released", out: Path) -> None:
 
 
 def show_if_void(folder: Path) -> None:
+    from fedbound.sim.store.coverage import why_void
+    from fedbound.sim.store.folder import read_summary
+
     summary = read_summary(folder)
     if void := why_void(config_as_run(folder, summary.settings), summary):
         say(void)
@@ -246,6 +250,8 @@ def show_worst_case(found: WorstCase, out: Path | None) -> None:
 
 
 def show_privacy(found: Privacy, clients: int) -> None:
+    from fedbound.sim.store.coverage import delta_warning
+
     say(f"Noise multiplier: {found.noise_multiplier:.12g}")
     shown = wording.guarantee(found.epsilon, found.delta, found.adjacency, found.accountant)
     say(f"Privacy: {shown}")

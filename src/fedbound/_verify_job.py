@@ -4,7 +4,7 @@ Workers hand back the files that they make, so that they need not see the output
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import as_file, files
@@ -12,23 +12,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fedbound import _jobs
+from fedbound._progress import bar
 from fedbound.analysis.worked.proof import write_proof
 from fedbound.checks.counterexample import save_counterexample, unused_path
 from fedbound.checks.falsify import false_alarm_level, falsify
 from fedbound.checks.judging.claim import Claim
-from fedbound.checks.judging.results import Result, Verdicts, read_verdicts, write_verdicts
+from fedbound.checks.judging.results import (
+    Derivation,
+    Result,
+    Verdicts,
+    read_verdicts,
+    write_verdicts,
+)
 from fedbound.checks.papers.blur_lus import LEDGER
-from fedbound.checks.papers.blur_lus.algebra import check_algebra
 from fedbound.checks.proofs.certificate import Certificate, save_certificate
-from fedbound.checks.run_check import check_run
 from fedbound.checks.search.loop import PROFILES
 from fedbound.sim.compute.workers import Job, JobLost, Workers
 from fedbound.sim.config.file import read_config
 from fedbound.sim.config.run import Config
 from fedbound.sim.files.atomic import write_whole
-from fedbound.sim.problems.build import build_problem
-from fedbound.sim.store.folder import read_run
 
 _DIGITS_RUN = "runs/digits"
 
@@ -48,8 +50,8 @@ class Verification:
             jobs.insert(0, partial(_files_of, partial(_digits_run, seed)))
         results: dict[str, Result] = {}
         runs: dict[str, Verdicts] = {}
-        with _jobs.bar("Testing claims", len(jobs), self.progress) as shown:
-            for k, outcome in self.workers(jobs):
+        with bar("Testing claims", len(jobs), self.progress) as shown:
+            for k, outcome in shown.counted(self.workers(jobs)):
                 k -= run_into is not None
                 if isinstance(outcome, JobLost) and k >= 0:
                     outcome = Result.of(order[k], "error", reason=str(outcome))
@@ -62,7 +64,6 @@ class Verification:
                     runs[_DIGITS_RUN] = Verdicts.model_validate(
                         read_verdicts(run_into / _DIGITS_RUN)
                     )
-                shown.advance()
         on_runs = sum(run.false_alarm_level or 0 for run in runs.values())
         return Verdicts(
             kind="search",
@@ -70,7 +71,7 @@ class Verification:
             profile=profile,
             false_alarm_level=false_alarm_level(len(self.claims)) + on_runs,
             claims=[results[claim.id] for claim in self.claims],
-            algebra=check_algebra(results),
+            algebra=_algebra(results),
             runs=runs,
         )
 
@@ -93,13 +94,12 @@ class Verification:
                     jobs[folder / "worked" / saved.stem] = partial(_files_of, write)
         write_verdicts(folder, verdicts)
         stems = list(jobs)
-        with _jobs.bar("Writing them out", len(jobs), self.progress and bool(jobs)) as shown:
-            for k, outcome in self.workers(list(jobs.values())):
+        with bar("Writing them out", len(jobs), self.progress and bool(jobs)) as shown:
+            for k, outcome in shown.counted(self.workers(list(jobs.values()))):
                 if isinstance(outcome, BaseException):
                     warnings.warn(f"{stems[k]}.md was not written: {outcome!r}", stacklevel=3)
                 else:
                     _unpack(outcome, stems[k].parent)
-                shown.advance()
 
 
 def _files_of(write: Callable[[Path], Any]) -> dict[str, bytes]:
@@ -116,10 +116,23 @@ def _unpack(made: dict[str, bytes], folder: Path) -> None:
         write_whole(folder / name, content)
 
 
+def _algebra(ids: Collection[str]) -> list[Derivation]:
+    if not any(claim.id in ids for claim in LEDGER):
+        return []
+    from fedbound.checks.papers.blur_lus.algebra import check_algebra  # sympy loads slowly
+
+    return check_algebra(ids)
+
+
 def _digits_run(seed: int, folder: Path) -> None:
+    from fedbound._jobs import simulate  # with readers of data, which a search does without
+    from fedbound.checks.run_check import check_run
+    from fedbound.sim.problems.build import build_problem
+    from fedbound.sim.store.folder import read_run
+
     with as_file(files("fedbound") / "digits.toml") as path:
         config = read_config(path).model_copy(update={"seed": seed, "device": "cpu"})
-    _jobs.simulate(config, build_problem(config), folder, progress=False)
+    simulate(config, build_problem(config), folder, progress=False)
     write_verdicts(folder, check_run(read_run(folder), LEDGER))
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from fedbound._api import AnyPath, Profile, require_effort
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.given import SIZES
+from fedbound.checks.progress import part
 from fedbound.checks.selection import select
 from fedbound.sim.config.file import read_config
 from fedbound.sim.errors import InputError
@@ -110,18 +111,15 @@ def find_worst(
     require_effort(seed, profile)
     points = _points(along, values)
 
-    from fedbound._jobs import bar
+    from fedbound._progress import bar
     from fedbound.checks.worst.largest import with_given
     from fedbound.checks.worst.rates import fitted_power
 
     versions = [with_given(chosen, **{along: v}) for v in points] if along else [chosen]
     folder = None if out is None else Path(out)
     with new_folder(folder, "worst-case.json", "instance.toml", "worked.*", "growth.*"):
-        found = []
         with bar("Searching", len(versions), progress) as shown:
-            for one in versions:
-                found.append(_search(one, seed, profile, len(versions)))
-                shown.advance()
+            found = [*shown.counted(_search(one, seed, profile, len(versions)) for one in versions)]
         worst = max(found, key=lambda one: one.ratio)
         uppers = [one.upper for one in found if one.upper is not None]
         worst.upper = max(uppers) if len(uppers) == len(found) else None
@@ -162,13 +160,15 @@ def _search(claim: Claim, seed: int, profile: str, versions: int) -> WorstCase:
 
     searched = in_unit_class(claim) if claim.hides_constant else claim
     work = _WORK * PROFILES[profile].work / math.sqrt(versions)
-    upper, known, closed = certified(claim, work)
+    with part(0.05):
+        upper, known, closed = certified(claim, work)
     if closed:
         work *= _IF_CLOSED
     elif versions == 1:
-        known += decide(claim, seed, PROFILES[profile])[1]
+        with part(0.2):
+            known += decide(claim, seed, PROFILES[profile])[1]
     try:
-        with threads(1):
+        with threads(1), part():
             (config, reading), search = largest(searched, seed_for(claim, seed), work, known)
     except (ClaimError, OutOfScope) as reason:
         raise InputError(f"{claim.id} has no worst case: {reason}.") from reason

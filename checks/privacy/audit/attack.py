@@ -3,19 +3,22 @@
 Everything about the attack is fixed on one set of trials, and its rates are counted on another.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from fedbound.checks.judging.evidence import Array
+from fedbound.checks.progress import reached
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.tradeoff import TradeOff, least_epsilon
 
 # Gives [trials, entries] independent outputs, in units of the clip norm.
 Sampler = Callable[[int], Array]
+Each = Callable[[Callable[[Sampler], Array], list[Sampler]], Iterable[Array]]
 
 _BATCH = 5000
 _CORRELATED = 256  # entries, beyond which trials are too few to learn their correlations
@@ -33,11 +36,19 @@ class Refusal(InputError):
 
 
 class Neighbours(NamedTuple):
-    """A mechanism without the planted user and with it, and where that should move the output."""
+    """A mechanism without the planted user and with it, and where that should move the output.
+
+    `each` applies a function to both samplers. If they share no state, it may do so at once.
+    """
 
     without: Sampler
     with_user: Sampler
     direction: Array
+    each: Each = map
+
+    def both(self, work: Callable[[Sampler], Array]) -> list[Array]:
+        """Return what `work` makes of the sampler without the user, and of the one with it."""
+        return [*self.each(work, [self.without, self.with_user])]
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class Attack:
 
     def __init__(self, neighbours: Neighbours, trials: int):
         self._neighbours = neighbours
-        without, with_user = (draw(sampler, trials) for sampler in neighbours[:2])
+        without, with_user = neighbours.both(partial(draw, trials=trials))
         self._learn(without, with_user)
         self._thresholds = self._cuts(
             np.stack([self._statistics(without), self._statistics(with_user)])
@@ -96,18 +107,24 @@ class Attack:
         counts = np.zeros((2, *self._thresholds.shape))
         batch = min(_BATCH, _BATCH * _CORRELATED // len(self._centre))
         for done in range(0, trials, batch):
-            for count, sampler in zip(counts, self._neighbours[:2], strict=True):
-                seen = self._statistics(draw(sampler, min(batch, trials - done)))
-                for k, values in enumerate(np.sort(seen.T)):
-                    count[:, k] += values.searchsorted(self._thresholds[:, k], side="right")
+            counts += self._neighbours.both(partial(self._counts, min(batch, trials - done)))
+            reached((done + batch) / trials)
         return Rates.of(counts.reshape(2, -1), trials, level)
+
+    def _counts(self, trials: int, sampler: Sampler) -> Array:
+        """Return [threshold, statistic]: how many of so many new outputs are at most that."""
+        pairs = zip(np.sort(self._seen(trials, sampler).T), self._thresholds.T, strict=True)
+        return np.transpose([values.searchsorted(cuts, side="right") for values, cuts in pairs])
+
+    def _seen(self, trials: int, sampler: Sampler) -> Array:
+        return self._statistics(draw(sampler, trials))
 
     def separation(self, trials: int) -> float:
         """How many standard deviations apart the inputs are: a guide, which certifies nothing.
 
         Unlike error rates, it still tells two probes apart when both are nearly always right.
         """
-        without, with_user = (self._statistics(draw(s, trials)) for s in self._neighbours[:2])
+        without, with_user = self._neighbours.both(partial(self._seen, trials))
         spread = np.minimum(without.std(0), with_user.std(0)) + 1e-300
         gap = np.abs(with_user.mean(0) - without.mean(0))
         return float((gap / np.maximum(spread, 1e-6 * gap)).max())
@@ -127,7 +144,7 @@ class Attack:
         """[trials, statistic]."""
         offsets = outputs - self._centre
         white = offsets @ self._whiten if self._whiten.ndim == 2 else offsets * self._whiten
-        return np.column_stack([offsets @ self._axes, np.linalg.norm(white, axis=1)])
+        return np.column_stack([offsets @ self._axes, np.sqrt(np.einsum("te,te->t", white, white))])
 
     def _cuts(self, seen: Array) -> Array:
         """[threshold, statistic], from the statistics seen without the user and with it."""
@@ -148,7 +165,8 @@ EVENTS = 3 * (len(_QUANTILES) + 1 + 2 * len(_TAILS))
 
 def draw(sampler: Sampler, trials: int) -> Array:
     """Outputs with anything not finite moved far away, since that it occurs can tell as well."""
-    return np.fmin(sampler(trials), _FAR).clip(min=-_FAR)
+    outputs = np.fmin(sampler(trials), _FAR)
+    return outputs.clip(min=-_FAR, out=outputs)
 
 
 def whitening(outputs: Array) -> Array:

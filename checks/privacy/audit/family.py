@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fedbound.checks.judging.evidence import Array
-from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Rates, Refusal, Sampler, draw
+from fedbound.checks.privacy.audit.attack import (
+    Attack,
+    Each,
+    Neighbours,
+    Rates,
+    Refusal,
+    Sampler,
+    draw,
+)
 from fedbound.checks.privacy.audit.probes import Probe, Survey, silence
 from fedbound.checks.privacy.audit.result import Finding
 from fedbound.theory.privacy.tradeoff import TradeOff
@@ -24,6 +32,7 @@ class Target(NamedTuple):
 
     sampler: Callable[[Probe], Sampler]
     name: str = ""
+    each: Each = map  # as in `Neighbours`
 
 
 class Family(NamedTuple):
@@ -47,7 +56,7 @@ class Candidate(NamedTuple):
 
     def neighbours(self) -> Neighbours:
         without, with_user = map(self.target.sampler, (self.probe.neighbour, self.probe))
-        return Neighbours(without, with_user, self.probe.direction)
+        return Neighbours(without, with_user, self.probe.direction, self.target.each)
 
 
 class Outcome(NamedTuple):

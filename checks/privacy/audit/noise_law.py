@@ -4,6 +4,8 @@ Noise can differ from its claim and leak nothing. Buffers that are lost in a res
 columns of the matrix short. The run is then another mechanism than the one that was accounted for.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.linalg import eigh
 
@@ -20,14 +22,21 @@ _BATCH = 16  # runs at a time, to bound the memory
 _FLOOR = 1e-12  # of the largest variance, so that a direction without noise can be divided by
 
 
-def covariance(noise: Sampler, rounds: int) -> Array:
-    """Estimate the noise's covariance across rounds, from outputs [trial, round, entry]."""
+class Noise(NamedTuple):
+    """A sampler of outputs on zeros, as [trial, round, entry], with their covariance by round."""
+
+    sampler: Sampler
+    covariance: Array
+
+
+def surveyed(noise: Sampler, rounds: int) -> Noise:
+    """Return the noise with an estimate of its covariance, which all tests of it then share."""
     batches = -(-max(_FEWEST_RUNS, _SAMPLES * rounds // WIDTH) // _BATCH)
     found = np.zeros((rounds, rounds))
     for _ in range(batches):
         outputs = noise(_BATCH)
         found += np.cov(np.concatenate(outputs - outputs.mean(0), axis=1)) / batches
-    return found + np.eye(rounds) * (_FLOOR * found.diagonal().max() or 1)
+    return Noise(noise, found + np.eye(rounds) * (_FLOOR * found.diagonal().max() or 1))
 
 
 def precision(covariance: Array) -> Array:
@@ -36,24 +45,23 @@ def precision(covariance: Array) -> Array:
     return inverse / inverse.diagonal().max()
 
 
-def white(matrix: NoiseMatrix) -> Sampler:
-    """Return a sampler of the noise that a matrix should give."""
+def white(matrix: NoiseMatrix) -> Noise:
+    """Return the noise that a matrix should give."""
     rounds, rng = matrix.rounds, np.random.default_rng(0)
     inverse = np.array([np.pad(matrix.inverse_row(t), (0, rounds - 1 - t)) for t in range(rounds)])
-    return lambda trials: inverse @ rng.standard_normal((trials, rounds, WIDTH))
+    return surveyed(lambda trials: inverse @ rng.standard_normal((trials, rounds, WIDTH)), rounds)
 
 
-def law_outcome(probe: str, expected: Sampler, observed: Sampler, level: float) -> Outcome:
+def law_outcome(probe: str, expected: Noise, observed: Noise, level: float) -> Outcome:
     """Try to tell two kinds of noise apart, whatever their scales. If they are alike, nothing can.
 
     The statistic compares the two mixtures of rounds in which the observed noise is loudest and
     quietest, beside the expected. These and its threshold are fixed before the runs are counted.
     """
-    rounds = expected(1).shape[1]
-    axes = eigh(covariance(observed, rounds), covariance(expected, rounds))[1][:, [0, -1]].T
+    axes = eigh(observed.covariance, expected.covariance)[1][:, [0, -1]].T
 
-    def ratios(noise: Sampler, trials: int) -> Array:
-        batches = (noise(min(_BATCH, trials - done)) for done in range(0, trials, _BATCH))
+    def ratios(noise: Noise, trials: int) -> Array:
+        batches = (noise.sampler(min(_BATCH, trials - done)) for done in range(0, trials, _BATCH))
         quiet, loud = np.concatenate([np.linalg.norm(axes @ one, axis=2) for one in batches]).T
         return np.arctan2(loud, quiet)
 

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
+from fedbound.checks.blas import one_blas_thread
 from fedbound.checks.privacy.audit import probes
 from fedbound.checks.privacy.audit.attack import EVENTS, Rates
 from fedbound.checks.privacy.audit.family import Auditor, Family, Target
 from fedbound.checks.privacy.audit.result import Audit, Finding
+from fedbound.checks.progress import in_parts, part
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.accounting import Mechanism
 from fedbound.theory.privacy.tradeoff import EPSILONS, TradeOff
@@ -27,6 +29,7 @@ def gaussian(noise_multiplier: float) -> Mechanism:
     )
 
 
+@one_blas_thread()
 def audit_release(
     targets: Sequence[Target],
     noise_multiplier: float,
@@ -60,15 +63,20 @@ def audit_release(
     group = groups[-1]
 
     def findings(before_plain: bool) -> Iterator[Finding]:
-        for family in (f for f in further if f.before_plain == before_plain):
+        for family, its_part in in_parts([f for f in further if f.before_plain == before_plain]):
             each = _FURTHER_LEVEL / len(further)
             share = enough_trials(family.share, affordable[group], noise_multiplier / group, each)
-            outcome = auditors[group].further(family, share, each)
+            with its_part:
+                outcome = auditors[group].further(family, share, each)
             refused = Finding(family=family.name, result="skipped", probe="its probes were refused")
             yield outcome.finding(family.name) if outcome else refused
 
-    early, plain = [*findings(before_plain=True)], Family("plain", probes.plain, targets, 1)
-    outcomes = [auditors[k].plain(plain, affordable[k], level) for k in groups]
+    with part(0.1 * any(family.before_plain for family in further)):
+        early = [*findings(before_plain=True)]
+    plain, outcomes = Family("plain", probes.plain, targets, 1), []
+    for k in groups:
+        with part(0.6):
+            outcomes.append(auditors[k].plain(plain, affordable[k], level))
     found = [o.finding("plain" + ", in a group" * (o.planted_clients > 1)) for o in outcomes]
     found += [*early, *findings(before_plain=False)]
     claim = gaussian(noise_multiplier).epsilon(1, delta)

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedbound.checks.blas import one_blas_thread
 from fedbound.checks.judging.evidence import Array
 from fedbound.checks.participation import Participation
 from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Refusal, Sampler, draw
 from fedbound.checks.privacy.audit.cohorts import Schedule, cohorts_finding
 from fedbound.checks.privacy.audit.family import Outcome
-from fedbound.checks.privacy.audit.noise_law import WIDTH, covariance, law_outcome, precision, white
+from fedbound.checks.privacy.audit.noise_law import WIDTH, law_outcome, precision, surveyed, white
 from fedbound.checks.privacy.audit.patterns import worst_pattern
 from fedbound.checks.privacy.audit.probes import Probe
 from fedbound.checks.privacy.audit.release import (
@@ -30,6 +31,7 @@ from fedbound.checks.privacy.audit.release import (
     summarised,
 )
 from fedbound.checks.privacy.audit.result import Audit, Finding
+from fedbound.checks.progress import part
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
 from fedbound.sim.noise.matrix import NoiseMatrix
@@ -43,6 +45,7 @@ _LARGEST_GROUP = 16
 _LONG = 1000.0
 _NOT_A_NUMBER = 1e11  # `draw` puts what is not finite beyond this
 _LEARNING = 300  # runs, on which an attack's thresholds are set
+_ONE_ATTACK = 0.3  # about the share of the remaining time that each attack takes
 
 
 class RunTarget(NamedTuple):
@@ -90,6 +93,7 @@ def claim_of(protocol: Protocol, clients: int | None, own: bool = False) -> RunC
     return RunClaim(protocol, mechanism, matrix, clients)
 
 
+@one_blas_thread()
 def audit_run(target: RunTarget, claim: RunClaim, trials: int) -> Audit:
     """Attack whole runs, with `trials` of them for each of the two inputs of the plain family."""
     protocol, mechanism = claim.protocol, claim.mechanism
@@ -176,19 +180,17 @@ class _Runs:
         self._target, self._resumed_at, self._sigma = target, resumed_at, sigma
         self._size = protocol.rounds, group + 1
         self._silent, self._drawn = self._along(np.zeros(self._size)), np.empty((0, self._size[0]))
-        if not np.abs(self.noise(2)).max() < _NOT_A_NUMBER:
+        wide = self._outputs(np.zeros((protocol.rounds, 2, WIDTH)), ((WIDTH,),))
+        if not np.abs(wide(2)).max() < _NOT_A_NUMBER:
             raise InputError(
                 "the mechanism's outputs are not finite when every update is zero, as when it "
                 "divides by an update's norm. Mend that, since no attack can be aimed."
             )
-        inverse = precision(covariance(self.noise, protocol.rounds))
+        self.noise = surveyed(wide, protocol.rounds)
+        inverse = precision(self.noise.covariance)
         limits = protocol.separation, protocol.participations(protocol.rounds)
         self._signs = worst_pattern(inverse, *limits)
         self._weights = inverse @ self._signs  # those of the likelihood ratio
-
-    def noise(self, trials: int) -> Array:
-        """Return outputs on zeros, as [trial, round, entry], of one wide tensor."""
-        return self._outputs(np.zeros((self._size[0], 2, WIDTH)), ((WIDTH,),))(trials)
 
     def attacked(self, how: str, length: float, planted: int, trials: int) -> Outcome:
         """Count the attacks on `planted` clients who send updates of this length."""
@@ -197,7 +199,8 @@ class _Runs:
         pair = Neighbours(self._replayed(), self._along(lengths), self._weights)
         listed = ", ".join(map(str, rounds[:6] + 1)) + ", …" * (len(rounds) > 6)
         probe = f"updates {how}, in round{'s' * (len(rounds) > 1)} {listed}"
-        rates = Attack(pair, _LEARNING).rates(trials, _EACH)
+        with part(_ONE_ATTACK):
+            rates = Attack(pair, _LEARNING).rates(trials, _EACH)
         return Outcome(probe, planted, gaussian_claim(self._sigma / planted), rates)
 
     def _replayed(self) -> Sampler:

@@ -22,12 +22,13 @@ from fedbound.sim.algorithm.draws import Cohort, Draws, RandomDraws
 from fedbound.sim.algorithm.rules import Now, Own, ServerRule
 from fedbound.sim.algorithm.secret import Secret
 from fedbound.sim.compute.devices import threads
+from fedbound.sim.compute.threads import side_by_side
 from fedbound.sim.config.assemble import method_of
 from fedbound.sim.config.objective import Objective
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.problems.binding import bind
-from fedbound.sim.problems.build import build_problem
+from fedbound.sim.problems.objective import objective_problem
 
 _START = 64.0
 _FAR_CENTRE = -1e38  # which no local step reaches, so the gradient stays as it is
@@ -100,7 +101,7 @@ def simulated_sampler(
     place of sampling. `secret` draws as a private run does, under keys that `stream` fixes.
     """
     config = config.model_copy(update={"engine": "batched"})
-    problem, method = build_problem(config, device=torch.device("cpu")), method_of(config.protocol)
+    problem, method = objective_problem(config, torch.device("cpu")), method_of(config.protocol)
     seeds, protocol = count(int(stream.generate_state(1, np.uint64)[0])), config.protocol
 
     def arrange(t: int, drawn: Cohort) -> Cohort:
@@ -186,8 +187,15 @@ def _targets(
             )
 
     return [
-        Target(partial(sampler, rules), f"simulator: {name}") for name, rules in settings.items()
+        Target(partial(sampler, rules), f"simulator: {name}", _at_once)
+        for name, rules in settings.items()
     ]
+
+
+def _at_once(work: Callable[[Any], Array], samplers: list[Any]) -> list[Array]:
+    """Give each sampler a core. They have their own seeds, so the outputs are the same."""
+    with side_by_side(work, samplers, torch.get_num_threads()) as results:
+        return [*results]
 
 
 def sending_anything(

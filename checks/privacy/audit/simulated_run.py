@@ -25,7 +25,7 @@ from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 from fedbound.sim.problems.binding import bind
-from fedbound.sim.problems.build import build_problem
+from fedbound.sim.problems.objective import objective_problem
 from fedbound.sim.store.checkpoint import read_checkpoint, write_checkpoint
 
 _MOST_STATES = 2**24  # numbers that the clients of one batch of runs may keep
@@ -51,7 +51,7 @@ def simulated_run(claim: Protocol, clients: int | None, seed: int) -> tuple[RunT
         protocol = claim.model_copy(update=steps | {"cohort_size": cohort_size})
         config = config.model_copy(update={"protocol": protocol, "engine": "batched"})
         with np.errstate(over="ignore"):  # to infinity, in float32
-            return config, build_problem(config, device=torch.device("cpu"))
+            return config, objective_problem(config, torch.device("cpu"))
 
     def sampler(probe: Probe, resumed_at: int | None) -> Sampler:
         """Each round has clients of its own, who send that round's updates.

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from flint import fmpq
 
+from fedbound.checks.progress import reached
 from fedbound.checks.proofs.checker import Argument
 from fedbound.checks.proofs.program import Program
 from fedbound.checks.proofs.solving import certify
@@ -32,11 +33,13 @@ class Work:
 
     def __init__(self, seconds: float):
         self.left, self.first_form = seconds, Form()  # the form that last worked goes first
+        self._allowed = seconds
 
     def spend(self, seconds: float) -> None:
         if seconds > self.left:
             raise TooLarge
         self.left -= seconds
+        reached(1 - self.left / self._allowed if self._allowed else 1)
 
     def equations(self, program: Program, form: Form) -> Equations:
         """Return a program's equations, having paid for writing them out and for one solve."""

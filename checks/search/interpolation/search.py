@@ -8,6 +8,7 @@ from itertools import islice
 from fedbound.checks.experiments.experiment import Experiment
 from fedbound.checks.judging.given import NO_CLIP, seen
 from fedbound.checks.judging.sides import ClaimError, OutOfScope
+from fedbound.checks.progress import reached
 from fedbound.checks.search.instances.plan import KINDS
 from fedbound.checks.search.interpolation import settings
 from fedbound.checks.search.interpolation.optimiser import Solution, TableOptimiser, in_class
@@ -24,16 +25,19 @@ _AGREEMENT = 2e-4  # of two solutions, which are then taken to be the worst case
 def interpolated(search: Search, work: float) -> Iterator[Judged]:
     """Yield real problems with the verifier's readings, while the modelled `work` lasts."""
     nearest, longest = settings.nearest_settings(search), settings.longest_steps(search)
+    allowed = work
     for k, population in enumerate(nearest):
         setting = _OneSetting(search, population)
         with suppress(OutOfScope, ClaimError, InputError):
             yield from setting.largest_ratios(work / (len(nearest) - k + (not search.by_ratio)))
         work -= setting.spent
+        reached(1 - work / allowed)
     while not search.by_ratio and work > 0 and (small := next(longest, None)):
         setting = _OneSetting(search, small)
         with suppress(OutOfScope, ClaimError, InputError):
             yield from setting.any_violation(min(work, _ONE_ATTEMPT))
         work -= setting.spent + _SETTING_UP
+        reached(1 - work / allowed)
 
 
 class _OneSetting:

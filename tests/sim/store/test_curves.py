@@ -14,7 +14,7 @@ from torch import nn
 
 import fedbound
 from fedbound.analysis.figures.run import illustrate
-from fedbound.analysis.report.sections import run_section
+from fedbound.analysis.report.run import run_section
 from fedbound.analysis.sweep.results import measures
 from fedbound.checks.judging.stored import proven_setting, stored_evidence
 from fedbound.sim.config.file import parse_config
