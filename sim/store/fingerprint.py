@@ -18,7 +18,7 @@ from fedbound.sim.measure.user import load_quantities, signature_of
 from fedbound.sim.models.learner import Learner
 
 IMPORTS = " imports"  # after a key, for the modules that its file imports
-_NUMBERS_AT_ONCE = 2**24  # copied from the device
+_NUMBERS_AT_ONCE = 2**20  # unpacked, or copied from the device
 _known: WeakKeyDictionary[Problem, dict[str, str]] = WeakKeyDictionary()
 
 
@@ -82,6 +82,14 @@ def _digest(parts: Iterable[Tensor | bytes]) -> str:
             digest.update(b"%d:%b" % (len(part), part))
             continue
         digest.update(str(tuple(part.shape)).encode())
-        for piece in part.reshape(-1).split(_NUMBERS_AT_ONCE) if part.numel() else ():
+        for piece in _pieces(part):
             digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _pieces(values: Tensor) -> Iterator[Tensor]:
+    """Yield the numbers in order, a few rows at a time, so that packed rows are never all whole."""
+    if count := values.numel():
+        rows = values if values.shape else values[None]
+        for some in rows.split(max(1, _NUMBERS_AT_ONCE * len(rows) // count)):
+            yield some.reshape(-1)
