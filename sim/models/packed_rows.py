@@ -4,11 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn import functional
 
 from fedbound.sim.data.packed import Packed, Rows
 from fedbound.sim.models.learner import as_tensor
+
+_AT_ONCE = 2**16  # packed rows, whose copies in float64 stay small
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,25 @@ class PackedRows:
 
     def split(self, size: int) -> Iterator[Tensor]:
         return (self[start : start + size] for start in range(0, len(self), size))
+
+    def gram(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Return Σ weight·x̃x̃ᵀ in float64, where x̃ is one of these rows with a 1 appended.
+
+        It takes rows × nonzeros² operations, where whole rows would take rows × width².
+        """
+        side = self.width + 1
+        gram, fixed = np.zeros((side, side)), np.append(self.fixed, self.width)
+        for some, shares in zip(rows.split(_AT_ONCE), weights.split(_AT_ONCE), strict=True):
+            roots, places = shares.sqrt()[:, None], self.places[some].numpy()
+            numbers = (functional.pad(self.numbers[some], (0, 1), value=1) * roots).numpy()
+            values, starts = self.values[some] * roots, np.arange(len(some) + 1) * places.shape[1]
+            added = csr_array((values.numpy().ravel(), places.ravel(), starts), (len(some), side))
+            mixed, among = added.T @ numbers, (added.T @ added).tocoo()
+            gram[np.ix_(fixed, fixed)] += numbers.T @ numbers
+            gram[:, fixed] += mixed
+            gram[fixed] += mixed.T
+            np.add.at(gram, among.coords, among.data)
+        return torch.from_numpy(gram)
 
     def flatten(self, axis: int) -> Self:
         """Return these rows, which are flat already."""
