@@ -143,9 +143,9 @@ def _by_name(clients: Coded, rows: int, spec: Data, notes: list[str]) -> Deal:
         )
     if spec.partition != "iid":
         notes.append("Ignored data.partition and data.alpha, since the data names its clients.")
-    if absent := [clients.names[k] for k in np.setdiff1d(range(len(clients.names)), present)]:
+    if absent := [clients.names[k] for k in np.delete(np.arange(len(clients.names)), present)]:
         notes.append(f"Kept only the test rows of clients with no training rows: {listed(absent)}.")
-    return Deal(np.arange(rows), owners, np.arange(0), [clients.names[k] for k in present])
+    return Deal(np.arange(rows), owners, np.arange(0), [clients.names[k] for k in present.tolist()])
 
 
 def spare_by_user(owners: Integers, share: float, keys: by_name.Keys) -> Integers:

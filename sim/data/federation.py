@@ -331,7 +331,8 @@ def _features(
         if spec.feature_columns is None:
             given[:] = [column for column in given if informative(column, source.train_rows, notes)]
         given[:] = laid_out(given, spec, flags_gaps(spec, model), notes)
-    return encode(given, spec.decimal, source.labels.separator, spec.source, notes)
+    rows, columns = encode(given, spec.decimal, source.labels.separator, spec.source, notes)
+    return rows.if_it_pays() if isinstance(rows, Packed) else rows, columns
 
 
 def _taken(rows: Rows, parts: list[Integers], in_place: bool) -> list[Any]:

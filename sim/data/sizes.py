@@ -7,7 +7,7 @@ from fedbound.sim.config.data import Data
 from fedbound.sim.config.run import Model
 from fedbound.sim.data.images import holds_images
 from fedbound.sim.data.labels import stated_task
-from fedbound.sim.data.source import Integers, Source
+from fedbound.sim.data.source import Flags, Integers, Source
 from fedbound.sim.errors import InputError
 
 USUAL_SIZES = 0.01, 100.0  # of the largest number in a row or a column that has been prepared
@@ -29,20 +29,24 @@ def tasks_to_scale(source: Source, spec: Data, model: Model, owners: Integers | 
     count = source.train_rows
     largest = np.fmax(np.fmax.reduce(rows[:count], 1), -np.fmin.reduce(rows[:count], 1))
     users = source.clients.codes[:count] if source.clients else np.arange(count)
-    faint = np.setdiff1d(users[largest > 0], users[largest >= USUAL_SIZES[0]])
-    quarter = len(np.unique(users)) / 4
+
+    def users_with(rows: Flags) -> Flags:
+        return np.bincount(users, rows) > 0
+
+    faint = users_with(largest > 0) & ~users_with(largest >= USUAL_SIZES[0])
+    quarter = np.count_nonzero(np.bincount(users)) / 4
 
     def needs_scaling(task: str) -> bool:
         large = largest > USUAL_SIZES[1]
         if task == "regression":
             labels = pd.to_numeric(source.labels.values[:count].ravel(), errors="coerce")
             large |= (np.abs(labels) > USUAL_SIZES[1]).reshape(count, -1).any(1)
-        excess = len(np.union1d(users[large], faint)) - quarter
+        excess = np.count_nonzero(users_with(large) | faint) - quarter
         if owners is not None and 0 < excess <= 1:
             raise InputError(
                 f"{spec.source}: a quarter of the users have numbers far from 1 in size, so it is "
                 'unclear whether to scale them. Set data.scale to "private" or "none".'
             )
-        return excess > 0
+        return bool(excess > 0)
 
     return set(filter(needs_scaling, tasks))

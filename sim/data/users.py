@@ -14,6 +14,7 @@ from fedbound.sim.errors import InputError
 _GROUPED = re.compile(r"[0-9]{1,3}([,. '][0-9]{3})+")
 _ROUNDED = re.compile(r"[0-9][.,][0-9]+[eE]\+[0-9]{2}")  # as a spreadsheet saves a long id
 _PLAIN = re.compile(r"0|[1-9][0-9]{0,17}")
+_WORD = re.compile(r"[A-Za-z][!-~]{0,30}")  # too short for a UUID, so only its case can differ
 _CURE = "or, if each spelling is a user of its own, set data.exact_ids = true."
 
 
@@ -43,7 +44,7 @@ def with_one_id_each(clients: Coded, origin: str, notes: list[str]) -> Coded:
 def _twins(names: list[str]) -> Iterator[tuple[int, int]]:
     first: dict[object, int] = {}
     for k, name in enumerate(names):
-        for meaning in _meanings(name):
+        for meaning in (name.lower(),) if _WORD.fullmatch(name) else _meanings(name):
             if (twin := first.setdefault(meaning, k)) != k:
                 yield twin, k
 

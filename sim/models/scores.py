@@ -53,10 +53,18 @@ def _auc(logits: Tensor, truth: Tensor) -> Tensor:
         present, values = present[1:], (logits[..., 1] - logits[..., 0])[:, None]
     else:
         values = logits.log_softmax(-1)[..., present].mT.contiguous()
-    ordered = values.sort().values
-    below = sum(torch.searchsorted(ordered, values, right=side) for side in (False, True))
-    members = truth == present[:, None]
-    size = members.sum(1).double()
-    pairs = ((below * members).sum(-1) - size**2) / 2
+    # Only each class's own rows are sorted, and every row is then placed among those.
+    classes, rows = (truth == present[:, None]).nonzero().unbind(1)
+    size = torch.bincount(classes)
+    slots = torch.arange(len(rows), device=rows.device) - (size.cumsum(0) - size)[classes]
+    own = values.new_full((*values.shape[:2], int(size.max())), torch.inf)
+    own[:, classes, slots] = values[:, classes, rows]
+    own = own.sort().values
+    below = sum(
+        torch.searchsorted(own, values, right=side).clamp_(max=size[:, None]).sum(-1)
+        for side in (False, True)
+    )
+    size = size.double()
+    pairs = size * len(truth) - (below + size**2) / 2
     auc = (pairs / (size * (len(truth) - size))).mean(1)
     return auc.where(values.isnan().flatten(1).any(1).logical_not(), torch.nan)

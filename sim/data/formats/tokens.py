@@ -79,7 +79,7 @@ def whole_numbers(values: NDArray[Any], place: str) -> Integers:
 def _grid(given: Any, place: str) -> tuple[Integers, Integers]:
     """Return rows of any lengths as one array that is filled with zeros, and those lengths."""
     try:
-        rows = [np.asarray(row.cpu() if hasattr(row, "cpu") else row) for row in given]
+        rows = [*map(_on_host, _on_host(given) if hasattr(given, "cpu") else given)]
     except (TypeError, ValueError):
         rows = []
     if not rows or any(row.ndim != 1 for row in rows):
@@ -92,6 +92,10 @@ def _grid(given: Any, place: str) -> tuple[Integers, Integers]:
     grid = np.zeros(shape, np.int64)
     grid[np.arange(shape[1]) < lengths[:, None]] = whole_numbers(np.concatenate(rows), place)
     return grid, lengths
+
+
+def _on_host(values: Any) -> NDArray[Any]:
+    return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
 
 
 def _beside(given: Any, lengths: Integers, place: str) -> Integers:

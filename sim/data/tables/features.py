@@ -120,7 +120,7 @@ def encode(
         width += len(feature.names)
         limits.check_shape((rows, width), origin)
     pa.default_memory_pool().release_unused()  # NumPy cannot reuse what Arrow has freed
-    return _packed(read, blocks, filled, rows).if_it_pays(), read
+    return _packed(read, blocks, filled, rows), read
 
 
 def _packed(

@@ -160,14 +160,13 @@ def time_features(column: Column, known: Feature, trained: bool) -> Array:
         )
     if known.kind == "duration":
         return times.hours[:, None]
-    daily = _waves(times.hours / 24)
     if known.kind == "time":
-        return np.column_stack([times.hours, daily])
+        return np.column_stack([times.hours, _waves(times.hours / 24)])
     days = _in_order(times, known.day_first, column, trained)
     timed = known.kind == "datetime"
     years = (days - _DAYS_TO_2020 + timed * times.hours / 24) / _YEAR_DAYS
     weekdays = (days[:, None] + 3) % 7 == np.arange(7)
-    clock = [times.hours / 12 - 1, daily] * timed
+    clock = [times.hours / 12 - 1, _waves(times.hours / 24)] if timed else []
     return np.column_stack([years, _waves(years), weekdays, *clock])
 
 
