@@ -23,8 +23,8 @@ def detect_separator(lines: list[str], label: str | None, path: Path) -> str:
     names = [folded(label)] if label else LABELS[0] + LABELS[1]
     lines = [line[:_SAMPLE].strip("\n ") for line in lines if re.search(r"\w", line)]
     pieces = (re.split(f'[{_SEPARATORS}"]', line) for line in lines[:-1])
-    named = [k for k, cut in enumerate(pieces) if cut[1:] and set(names) & set(map(folded, cut))]
-    lines = lines[named[0] if named else 0 :]
+    named = (k for k, cut in enumerate(pieces) if cut[1:] and set(names) & set(map(folded, cut)))
+    lines = lines[next(named, 0) :]
     lines = lines[: max(5, _SAMPLE // max(map(len, lines), default=1))]
     rows = _QUOTED.sub("", "\n".join(lines)).split("\n")
     offered = [s for s in _SEPARATORS if 2 * sum(s in row for row in rows) > len(rows)]
