@@ -23,6 +23,7 @@ _SEARCH, _HISTOGRAM = 0.25, 0.4  # shares of the cost of a column without bounds
 _CLEARLY = 5.5  # deviations: noise alone lifts a column's bin so far with a chance of 4e-6
 _RARE = 1e-3  # the share of users below which a bin holds outliers, whatever the noise
 _NUMBERS_AT_ONCE = 2**18  # whose copies stay in the processor's cache
+_MOST_COLUMNS = 64  # at once, since each also has a histogram and a sample of a fixed size
 _REACH = 8  # radii, beyond which a value is clipped in use
 
 
@@ -109,7 +110,7 @@ def by_columns(work: Callable[..., NDArray[Any]], *tables: Array, axis: int) -> 
 
     `axis` is where its result has the columns. The first table is the one with the most rows.
     """
-    step = max(1, _NUMBERS_AT_ONCE // len(tables[0]))
+    step = min(max(1, _NUMBERS_AT_ONCE // len(tables[0])), _MOST_COLUMNS)
     starts = range(0, tables[0].shape[1], step)
     return np.concatenate([work(*(t[:, k : k + step] for t in tables)) for k in starts], axis)
 

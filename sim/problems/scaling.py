@@ -71,7 +71,7 @@ class _Columns(NamedTuple):
     places: list[int]  # of the features in a row
     names: list[str]
     values: Array  # [rows, names]
-    sample: Array  # some of those rows, in which users weigh the same
+    typical: Integers  # some of those rows, in which users weigh the same
 
     @classmethod
     def of(cls, data: Federation, with_label: bool) -> "_Columns":
@@ -85,7 +85,7 @@ class _Columns(NamedTuple):
         if with_label:
             values = np.column_stack([values, data.labels.reshape(len(values), -1)])
             names += [data.label_name] * data.classes
-        return cls(places, names, values, values[typical_rows(data.owners)])
+        return cls(places, names, values, typical_rows(data.owners))
 
 
 def may_scale(config: Config, data: Federation) -> bool:
@@ -122,7 +122,7 @@ def statistics_for(config: Config, data: Federation, users: int) -> Statistics |
     # As a private run would, a simulation leaves the features alone if it can. If it cannot, it
     # reads the exact statistics, where a private run would be refused.
     lenient = survey is None and scales and spec.scale == "auto" and spec.statistics_noise is None
-    if lenient and not (enough or spec.bounds) and are_near_one(columns.sample):
+    if lenient and not (enough or spec.bounds) and are_near_one(columns.values[columns.typical]):
         unscaled = {"data": spec.model_copy(update={"scale": "none"})}
         return statistics_for(config.model_copy(update=unscaled), data, users)
     # The key of secret noise is dropped: a resumed run reads the statistics, and draws none.
@@ -130,7 +130,7 @@ def statistics_for(config: Config, data: Federation, users: int) -> Statistics |
     rng = Secret().generator(*place) if config.secret else generator(config.seed, *place)
     estimated = partial(estimate, columns.values, data.counts, bounds, users=present)
     found = estimated(Curator(noise, rng), narrow=enough)
-    lost, labels = _lost(columns.sample, found, bounds) & scales, slice(len(columns.places), None)
+    lost, labels = _lost(columns, found, bounds) & scales, slice(len(columns.places), None)
     lost[labels] |= ~found.varies[0, labels]
     scarce = np.isnan(bounds).any() and not enough
     if lenient and (lost.any() or scarce):
@@ -168,13 +168,14 @@ def _simulated_noise(config: Config, users: int, root: float) -> float:
     return budget.usual_noise(config.protocol, users, users / (budget.AMPLE * root))
 
 
-def _lost(sample: Array, found: Estimate, bounds: Array) -> Flags:
+def _lost(columns: _Columns, found: Estimate, bounds: Array) -> Flags:
     """Which columns vary among most users, and would hardly do so once they are scaled.
 
     This reads the raw rows, so it may only cause a refusal.
     """
 
-    def crushed(rows: Array, bounds: Array, low: Array, high: Array, spread: Array) -> Flags:
+    def crushed(values: Array, bounds: Array, low: Array, high: Array, spread: Array) -> Flags:
+        rows = values[columns.typical]
         within = np.where(np.isnan(rows), np.nan, np.fmin(np.fmax(rows, bounds[0]), bounds[1]))
         ends = percentiles(within, 10, 90)
         with warnings.catch_warnings(action="ignore"):
@@ -182,16 +183,17 @@ def _lost(sample: Array, found: Estimate, bounds: Array) -> Flags:
         left = np.ptp(ends.clip(low, high), 0) / spread[0]
         return (np.isnan(rows).mean(0) < 0.5) & (left < _CRUSHED * due)
 
-    return by_columns(crushed, sample, bounds, found.low, found.high, found.spread, axis=0)
+    return by_columns(crushed, columns.values, bounds, found.low, found.high, found.spread, axis=0)
 
 
 def _too_noisy(columns: _Columns, lost: Integers, spec: Data) -> InputError:
     names = [columns.names[k] for k in lost]
     what = listed(names) if lost[-1] < len(columns.places) else "the label"
+    ranges = round_ranges(names, columns.values[np.ix_(columns.typical, lost)])
     return undeclared(
         f"the spread of {what} does not show through the statistics' noise. Allow a larger ε, or "
         "give close public ranges in data.bounds. Going by the rows, they would be:",
-        data={"bounds": (spec.bounds or {}) | round_ranges(names, columns.sample[:, lost])},
+        data={"bounds": (spec.bounds or {}) | ranges},
     )
 
 
