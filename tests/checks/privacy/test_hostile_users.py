@@ -85,7 +85,7 @@ FAULTS = {
     ),
     "a user counts once for each value": (
         attack("a job in each row", rows=40),
-        edit(poll.support, "np.sqrt(distinct)", "1"),
+        edit(poll.support, "np.sqrt(each)", "1"),
     ),
     "types are voted on by rows": (
         attack("a decimal comma", "a fraction among whole numbers", rows=40),
