@@ -49,7 +49,7 @@ def layers(*middle):
 MODULES = {
     "module": layers(nn.Tanh()),
     "dropout": layers(nn.Dropout()),
-    "alpha dropout": layers(nn.AlphaDropout()),
+    "random slopes": layers(nn.RReLU()),
     "jitter": layers(Jitter()),
     "tokens": Tokens,
 }

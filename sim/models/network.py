@@ -19,6 +19,7 @@ from fedbound.sim.compute.devices import (
 )
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
+from fedbound.sim.models.batchable import is_faster_in_a_loop
 from fedbound.sim.models.copies import copied, home_of
 from fedbound.sim.models.dropout import KeyedDropout
 from fedbound.sim.models.fitting import Fit, trial_rows
@@ -31,6 +32,7 @@ from fedbound.sim.models.user_module import WorkingCopy, blamed, cast_indices, c
 from fedbound.sim.models.validation import ModuleCheck
 
 ROWS_FOR_A_LOSS = 32  # enough to have several classes among them
+_USUAL_ROWS = 32  # of a full batch. The true number may not choose the engine, since it is private.
 
 
 class Network(Learner):
@@ -81,9 +83,8 @@ class Network(Learner):
         self.start = start.to(device)
         if device != trial_device:
             self._plain, self._swapped = working(device)
-        # On a CPU, vmap's grouped convolutions are slower than plain ones.
-        convolves = any(isinstance(m, nn.modules.conv._ConvNd) for m in module.modules())
-        slow = convolves and device.type == "cpu" and not self.by_hand
+        numbers = len(start) + (self.batch_size or _USUAL_ROWS) * self.row_cost
+        slow = device.type == "cpu" and not self.by_hand and is_faster_in_a_loop(module, numbers)
         self.prefers_loop = self.unbatchable is not None or slow or self.one_at_a_time
 
     def write_by_hand(self, protocol: Protocol) -> None:
@@ -199,7 +200,7 @@ class Network(Learner):
 
     def _why_not_batched(self, start: Tensor, rows: Tensor, labels: Tensor) -> str | None:
         """`vmap` must run without a warning, and give the plain gradient away from the start."""
-        if self._plain.recurrent:  # whether vmap takes these depends on the device and the version
+        if self._plain.recurrent and not self.labels.is_cpu:  # cuDNN's kernel is the faster there
             return "it has a recurrent layer"
         if self._check.random_outside_torch:
             return "it draws from NumPy's or Python's generator"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fedbound.sim.compute.devices import raise_if_out_of_memory
 from fedbound.sim.errors import InputError
+from fedbound.sim.models.batchable import unfused
 from fedbound.sim.models.copies import copied
 from fedbound.sim.models.text import Text
 from fedbound.sim.models.trainable import Trainable, trained_parameters
@@ -53,7 +55,8 @@ class WorkingCopy:
     def outputs_with(self, tensors: list[Tensor], rows: Tensor) -> Tensor:
         """As a function of the parts of x, for `vmap`."""
         parameters = self.trainable.parameters(tensors)
-        found = self._run(lambda r: torch.func.functional_call(self.module, parameters, r), rows)
+        with unfused(self.recurrent):
+            found = self._run(partial(torch.func.functional_call, self.module, parameters), rows)
         return found.to(tensors[0].dtype)
 
     def gradient(

@@ -94,7 +94,8 @@ class ModuleCheck:
         sizes = [self._rows.numel()]
 
         def count(_layer: nn.Module, _inputs: Any, output: Any) -> None:
-            sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+            first = output[0] if isinstance(output, tuple) and output else output
+            sizes.append(first.numel() if isinstance(first, Tensor) else 0)
 
         point, seen = self._point.clone(), _Dtypes()
         with nn.modules.module.register_module_forward_hook(count), seen:

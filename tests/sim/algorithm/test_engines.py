@@ -182,6 +182,37 @@ def test_vmap_agrees_with_the_loop(keys, batch_size, kind):
     assert_same_runs(*(records(tables | {"engine": e}, **given) for e in ("vmap", "loop")))
 
 
+class Reader(nn.Module):
+    def __init__(self, kind, hidden):
+        super().__init__()
+        self.cell, self.head = kind(3, hidden, 2, batch_first=True), nn.Linear(hidden, 3)
+
+    def forward(self, rows):
+        return self.head(self.cell(rows)[0][:, -1])
+
+
+SIZED = {
+    "lstm": lambda size: Reader(nn.LSTM, size),
+    "gru": lambda size: Reader(nn.GRU, size),
+    "convolution": lambda size: nn.Sequential(
+        nn.Conv1d(4, size * size, 3), nn.Flatten(), nn.Linear(size * size, 3)
+    ),
+    "attention": lambda size: nn.Sequential(
+        nn.TransformerEncoderLayer(3, 1, size * size, 0, batch_first=True), nn.Flatten()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_fused_layers_are_batched_in_a_small_module_and_looped_in_a_large_one(name):
+    tables, rows = in_memory(model={"kind": "<module>"}, rounds=1), uneven_rows(0, (4, 3), 9)
+    rows["y"] = np.arange(len(rows["y"])) % (12 if name == "attention" else 3)
+    small = {"rows": rows, "module": SIZED[name](2).double()}
+    assert prepared(tables, **small).engine is train_batched
+    assert_same_runs(records(tables, **small), records(tables | {"engine": "loop"}, **small))
+    assert prepared(tables, rows=rows, module=SIZED[name](150)).engine is not train_batched
+
+
 def plain_update(config, client, signs):
     """Steps 2 to 4 of the protocol, sharing no code with sim/."""
     o, p = config.objective, config.protocol

@@ -42,9 +42,14 @@ BY_VMAP = {
     "twice": lambda: chain(nn.Dropout(0.2), nn.Dropout(0.3)),
     "the logits": lambda: nn.Sequential(*chain(), nn.Dropout(0.2)),
     "channels": lambda: chain(nn.Unflatten(1, (4, 2)), nn.Dropout1d(), nn.Flatten()),
+    "alpha": lambda: chain(nn.SELU(), nn.AlphaDropout(0.2)),
+    "noise": lambda: Between(lambda z, _: z * torch.rand_like(z) + torch.randn_like(z)),
+    "attention": lambda: chain(
+        nn.Unflatten(1, (2, 4)), nn.TransformerEncoderLayer(4, 2, 5, batch_first=True), nn.Flatten()
+    ),
 }
 DRAWING_MORE = {
-    "noise": lambda z, training: functional.dropout(z, 0.5, training) + torch.randn_like(z),
+    "coins": lambda z, training: functional.dropout(z, 0.5, training) + z.sigmoid().bernoulli(),
     "checkpointed": lambda z, training: checkpoint(
         lambda z: functional.dropout(z, 0.5, training).tanh(), z, use_reentrant=True
     ),
@@ -122,6 +127,35 @@ def test_entries_rows_and_calls_drop_independently_at_the_rate(rate):
     assert stats.binomtest(int((values == 0).sum()), values.size, rate).pvalue > 1e-3
     beside_the_next_row = np.hstack([values[1:], values[:-1]])
     assert np.abs(np.corrcoef(beside_the_next_row.T) - np.eye(20)).max() < 4.5 / 200
+
+
+def test_alpha_dropout_has_torchs_two_values():
+    values = torch.full((50, 50), 0.7)
+    with KeyedDropout(torch.arange(50)):
+        ours = functional.alpha_dropout(values, 0.3, training=True)
+    torchs = functional.alpha_dropout(values, 0.3, training=True)
+    torch.testing.assert_close(ours.unique(), torchs.unique())
+    assert (ours < 0).float().mean() == pytest.approx(0.3, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("draw", "law"), [(torch.rand_like, "uniform"), (torch.randn_like, "norm")]
+)
+def test_noise_has_its_law(draw, law):
+    with KeyedDropout(torch.arange(100)):
+        assert stats.kstest(draw(torch.ones(100, 300)).flatten(), law).pvalue > 1e-3
+
+
+def test_attention_drops_its_weights_after_its_mask_and_scale():
+    query, key, value = torch.randn(3, 2, 2, 5, 4, generator=torch.manual_seed(0))
+    scores = (0.3 * query @ key.mT).masked_fill(torch.ones(5, 5).triu(1) > 0, -torch.inf)
+    with KeyedDropout(torch.arange(2)):
+        expected = functional.dropout(scores.softmax(-1), 0.4) @ value
+    with KeyedDropout(torch.arange(2)):
+        found = functional.scaled_dot_product_attention(
+            query, key, value, dropout_p=0.4, is_causal=True, scale=0.3
+        )
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_tensor_whose_first_axis_is_not_the_rows_is_masked_as_a_whole():

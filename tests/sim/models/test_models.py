@@ -123,7 +123,7 @@ def remembering(m, x):
 
 
 MODULES = {
-    "recurrent": (Recurrent, True),
+    "recurrent": (Recurrent, False),
     "branching": (lambda: Branching(4, 3), True),
     "tied": (Tied, False),
     "listed": (lambda: Written(lambda m, x: m.b((x @ m.listed[0]).tanh())), True),
