@@ -34,10 +34,8 @@ def tables(name: str, changes: dict[str, Any], scratch: Path) -> dict[str, Any]:
     own = changes.pop("module", None)
     config["data"] = {"source": str(scratch / "rows.npz"), "test_fraction": 0}
     config["data"]["classes"] = list(range(work.classes))
-    config["model"] = {
-        "kind": f"{Path(__file__).with_name('workloads.py')}:{own}" if own else work.kind
-    }
-    config["model"]["task"] = "classification"
+    kind = f"{Path(__file__).with_name('workloads.py')}:{own}" if own else work.kind
+    config["model"] = {"kind": kind, "task": "classification"}
     protocol |= {"cohort_size": work.cohort_size, "local_steps": work.local_steps}
     return config | {"protocol": protocol | {"batch_size": BATCH} | changes}
 

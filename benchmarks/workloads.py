@@ -49,7 +49,6 @@ class Workload(NamedTuple):
     clients: int
     cohort_size: int
     local_steps: int
-    multiplications: int  # of one row's forward and backward pass, by the plain algorithm
 
     def rows(self) -> dict[str, np.ndarray]:
         rng, count = np.random.default_rng(0), self.clients * ROWS
@@ -59,19 +58,11 @@ class Workload(NamedTuple):
             "client": np.arange(count) // ROWS,
         }
 
-    @property
-    def flops(self) -> int:
-        """Of one client's update."""
-        return 2 * self.multiplications * BATCH * self.local_steps
 
-
-_CNN_LATER_LAYERS = 24 * 24 * 64 * 288 + 9216 * 128 + 128 * 62
 WORKLOADS = {
-    "W1": Workload("logistic", lambda: nn.Linear(64, 10), (64,), 10, 1000, 100, 10, 2 * 640),
-    "W2": Workload("mlp", Mlp, (784,), 10, 1000, 100, 10, 2 * 784 * 64 + 3 * 640),
-    "W3": Workload(
-        "cnn", cnn, (1, 28, 28), 62, 200, 16, 5, 2 * 26 * 26 * 288 + 3 * _CNN_LATER_LAYERS
-    ),
+    "W1": Workload("logistic", lambda: nn.Linear(64, 10), (64,), 10, 1000, 100, 10),
+    "W2": Workload("mlp", Mlp, (784,), 10, 1000, 100, 10),
+    "W3": Workload("cnn", cnn, (1, 28, 28), 62, 200, 16, 5),
 }
 
 

@@ -213,6 +213,21 @@ def test_fused_layers_are_batched_in_a_small_module_and_looped_in_a_large_one(na
     assert prepared(tables, rows=rows, module=SIZED[name](150)).engine is not train_batched
 
 
+@pytest.mark.parametrize("name", SIZED)
+def test_a_user_who_overflows_in_a_batch_changes_no_other(name):
+    """A kernel that padded its groups with zeros would spread 0·∞ to the neighbours."""
+    tables = in_memory(model={"kind": "<module>"}, dtype="float32")
+    rows = uneven_rows(0, (4, 3), 9) | {"y": np.arange(17) % (12 if name == "attention" else 3)}
+    problem = prepared(tables, rows=rows, module=SIZED[name](2)).problem
+    local = problem.local(problem.start[None], np.arange(4)[None], np.full((1, 4, 1, 4), 0.5))
+    u = torch.zeros(1, 4, local.width)
+    usual = local.gradient(u, 0)
+    u[0, 1] = torch.inf
+    found = local.gradient(u, 0)
+    assert not found[0, 1].isfinite().all()
+    assert torch.equal(found[0, [0, 2, 3]], usual[0, [0, 2, 3]])
+
+
 def plain_update(config, client, signs):
     """Steps 2 to 4 of the protocol, sharing no code with sim/."""
     o, p = config.objective, config.protocol
