@@ -59,9 +59,18 @@ class Block:
     @cached_property
     def terms(self) -> list[Terms]:
         """What each entry multiplies."""
-        scaled, vectors = [2 * self.weight * v for v in self.vectors], self.vectors
-        pairs = np.transpose(self.places).tolist()
-        return [_terms(scaled[i] * vectors[j] / (1 + (i == j))) for i, j in pairs]
+        found = []
+        for i, vector in enumerate(self.vectors):
+            twice = 2 * (once := self.weight * vector)
+            found += [*(_terms(twice * other) for other in self.vectors[:i]), _terms(once * vector)]
+        return found
+
+    def only(self, kept: NDArray[np.bool_]) -> "Block":
+        """Return the block of some of its vectors, which takes over their terms."""
+        part = Block(self.weight, [*itertools.compress(self.vectors, kept)])
+        rows, columns = self.places
+        vars(part)["terms"] = [*itertools.compress(self.terms, kept[rows] & kept[columns])]
+        return part
 
     def matrix(self, entries: Floats) -> Floats:
         """Return the symmetric matrix with these entries."""
@@ -140,14 +149,8 @@ class Equations:
     def without(self, gone: NDArray[np.bool_]) -> "Equations":
         """Return the equations with these weights 0, and these diagonals' rows and columns."""
         of_weights, *of_blocks = self.by_block(gone)
-        blocks = []
-        for block, lost in zip(self.blocks, of_blocks, strict=True):
-            kept = ~lost[np.equal(*block.places)]
-            blocks.append(
-                block
-                if kept.all()
-                else Block(block.weight, [*itertools.compress(block.vectors, kept)])
-            )
+        pairs = zip(self.blocks, of_blocks, strict=True)
+        blocks = [block.only(~lost[np.equal(*block.places)]) for block, lost in pairs]
         weights = [*itertools.compress(self.weights, ~of_weights)]
         return replace(self, weights=weights, blocks=[block for block in blocks if block.vectors])
 
