@@ -1,5 +1,6 @@
 """What the theory predicts for a run, in tables beside what was observed."""
 
+import weakref
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,7 +41,18 @@ def estimated(run: RunFolder) -> bool:
     return run.summary.constants.get("L") is None
 
 
+_exact_by_id: dict[int, Exact] = {}
+
+
 def exact(run: RunFolder) -> Exact:
+    """Return the run's exact prediction. Figures and the diagnosis share it, so do not alter it."""
+    if id(run) not in _exact_by_id:
+        _exact_by_id[id(run)] = _predicted(run)
+        weakref.finalize(run, _exact_by_id.pop, id(run))
+    return _exact_by_id[id(run)]
+
+
+def _predicted(run: RunFolder) -> Exact:
     try:
         forecast = ExactPrediction.stored(run.config, proven_setting(run), run.rounds)
     except OutOfScope as reason:

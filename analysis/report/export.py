@@ -7,7 +7,6 @@ import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,10 +42,11 @@ class Exports:
 
     def pdf(self, figure: Figure, *parts: str) -> Download:
         truetype = self._folder is not None
-        return self._add(parts, "pdf", lambda: pdf_bytes(figure, truetype))
+        return self._add(parts, "pdf", pdf_bytes(figure, truetype))
 
     def csv(self, table: pd.DataFrame, *parts: str) -> Download:
-        return self._add(parts, "csv", lambda: csv_bytes(table), 2 * table.size)
+        enough = _LARGEST_LINK if self._folder is None else math.inf
+        return self._add(parts, "csv", csv_bytes(table, enough))
 
     def case_files(self, folder: Path, result: Result, *parts: str) -> dict[str, list[Download]]:
         """Return the worked example, counterexample, proof and certificate of a search's result.
@@ -73,16 +73,12 @@ class Exports:
             for title, files in titles.items()
         }
 
-    def _add(
-        self, parts: tuple[str, ...], suffix: str, make: Callable[[], bytes], least_size: int = 0
-    ) -> Download:
+    def _add(self, parts: tuple[str, ...], suffix: str, content: bytes) -> Download:
         stem = _joined(parts)
         names = (f"{stem}{f'-{n}' * (n > 1)}.{suffix}" for n in count(1))
         name = next(name for name in names if name not in self._taken)
         self._taken.add(name)
-        if self._folder is None and least_size > _LARGEST_LINK:
-            return Download(name, None)
-        return self._store(Path(name), make())
+        return self._store(Path(name), content)
 
     def _store(self, file: Path, content: bytes) -> Download:
         if self._folder is not None:
@@ -114,12 +110,18 @@ def pdf_bytes(figure: Figure, truetype: bool) -> bytes:
     return file.getvalue()
 
 
-def csv_bytes(table: pd.DataFrame) -> bytes:
-    """UTF-8 with a byte-order mark, without which Excel misreads Greek letters."""
+def csv_bytes(table: pd.DataFrame, enough: float = math.inf) -> bytes:
+    """UTF-8 with a byte-order mark, without which Excel misreads Greek letters.
+
+    It stops once it is longer than `enough`, for a caller that has no use for so long a file.
+    """
     table, file = flat(table), io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, table.columns))
-    writer.writerows(map(_cell, row) for row in table.itertuples(index=False, name=None))
+    for row in table.itertuples(index=False, name=None):
+        if file.tell() > enough:
+            break
+        writer.writerow(map(_cell, row))
     return file.getvalue().encode("utf-8-sig", errors="replace")
 
 
