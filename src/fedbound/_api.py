@@ -210,7 +210,7 @@ def verify(
     workers = workers or (None if claims is None else 1)
     written = "verdicts.json", "report.html", "counterexamples", "worked", "proofs", "runs/digits"
     with new_folder(folder, *written):
-        with _workers_for(len(chosen), workers, scheduler, progress) as pool:
+        with workers_for(len(chosen), workers, scheduler, progress) as pool:
             from fedbound._verify_job import Verification
 
             job = Verification(chosen, pool, progress)
@@ -224,9 +224,10 @@ def verify(
     return verdicts
 
 
-def _workers_for(
+def workers_for(
     jobs: int, wanted: int | None, scheduler: str | None, progress: bool
 ) -> AbstractContextManager[Any]:
+    """Return the workers for so many searches: a cluster's, local processes, or this one."""
     if scheduler is not None:
         from fedbound._progress import say
         from fedbound.sim.compute.cluster import dask_workers

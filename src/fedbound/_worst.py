@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from fedbound._api import AnyPath, Profile, require_effort
+from fedbound._api import AnyPath, Profile, require_effort, workers_for
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.given import SIZES
 from fedbound.checks.progress import part
@@ -17,6 +18,9 @@ from fedbound.sim.config.file import read_config
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.lock import new_folder
 from fedbound.sim.files.stored_json import write_json
+
+if TYPE_CHECKING:
+    from fedbound.sim.compute.workers import Job, Workers
 
 _WORK = 4.9  # times that of a verdict
 _IF_CLOSED = 0.05  # the share of that, if the prover's instance all but meets its certificate
@@ -111,15 +115,16 @@ def find_worst(
     require_effort(seed, profile)
     points = _points(along, values)
 
-    from fedbound._progress import bar
     from fedbound.checks.worst.largest import with_given
     from fedbound.checks.worst.rates import fitted_power
 
     versions = [with_given(chosen, **{along: v}) for v in points] if along else [chosen]
     folder = None if out is None else Path(out)
     with new_folder(folder, "worst-case.json", "instance.toml", "worked.*", "growth.*"):
-        with bar("Searching", len(versions), progress) as shown:
-            found = [*shown.counted(_search(one, seed, profile, len(versions)) for one in versions)]
+        jobs = [partial(_search, one, seed, profile, len(versions)) for one in versions]
+        # As in `verify`, a user's own claim stays in this process, where it can be debugged.
+        with workers_for(len(jobs), None if chosen.paper else 1, None, progress) as workers:
+            found = _gathered(workers, jobs, progress)
         worst = max(found, key=lambda one: one.ratio)
         uppers = [one.upper for one in found if one.upper is not None]
         worst.upper = max(uppers) if len(uppers) == len(found) else None
@@ -130,6 +135,18 @@ def find_worst(
         if folder is not None:
             _store(folder, worst, versions[found.index(worst)], source)
     return worst
+
+
+def _gathered(workers: "Workers", jobs: Sequence["Job"], progress: bool) -> list[WorstCase]:
+    from fedbound._progress import bar
+
+    found = {}
+    with bar("Searching", len(jobs), progress) as shown:
+        for k, outcome in shown.counted(workers(jobs)):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            found[k] = outcome
+    return [found[k] for k in range(len(jobs))]
 
 
 def _points(along: str | None, values: Iterable[float] | None) -> list[float]:

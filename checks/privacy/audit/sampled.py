@@ -15,6 +15,7 @@ from fedbound.checks.judging.results import AUDITED_DELTA, AuditPoint, Result
 from fedbound.checks.judging.statistics import REFUTATION_LEVEL
 from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Rates
 from fedbound.checks.privacy.audit.simulated import sending, simulated_sampler
+from fedbound.checks.progress import in_parts, part
 from fedbound.sim.config.assemble import method_of, name_of
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
@@ -49,13 +50,16 @@ class _Attacked(NamedTuple):
 def audit_claim(claim: Claim, seed: int, effort: int, fewest: int) -> tuple[Result, Config | None]:
     """The verdict, and the counterexample if there is one. Every privacy claim gets these runs."""
     attacked: list[_Attacked] = []
-    for config in _instances(claim, seed):
-        attacked.append(_attack(claim, config, effort * _FIRST_TRIALS))
-        if attacked[-1].lead > 0:
-            break
+    with part(0.8):
+        for config, its_part in in_parts([*_instances(claim, seed)]):
+            with its_part:
+                attacked.append(_attack(claim, config, effort * _FIRST_TRIALS))
+            if attacked[-1].lead > 0:
+                break
     nearest = sorted(range(len(attacked)), key=lambda k: -attacked[k].lead)[:_SECOND_LOOKS]
-    for k in nearest:
-        attacked[k] = _attack(claim, attacked[k].config, effort * _SECOND_TRIALS)
+    for k, its_part in in_parts(nearest):
+        with its_part:
+            attacked[k] = _attack(claim, attacked[k].config, effort * _SECOND_TRIALS)
         if attacked[k].lead > 0:
             return _result(claim, "refuted", attacked[k], attacked), attacked[k].config
     if len(attacked) < fewest:
