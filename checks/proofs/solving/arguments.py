@@ -39,7 +39,8 @@ class Work:
         if seconds > self.left:
             raise TooLarge
         self.left -= seconds
-        reached(1 - self.left / self._allowed if self._allowed else 1)
+        if 0 < self._allowed < math.inf:
+            reached(1 - self.left / self._allowed)
 
     def equations(self, program: Program, form: Form) -> Equations:
         """Return a program's equations, having paid for writing them out and for one solve."""
