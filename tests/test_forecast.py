@@ -164,3 +164,12 @@ def test_each_copy_joins_a_poisson_cohort_by_itself(tmp_path):
     copies, there = with_copies_as_one(run, users).draws.cohort(0).draws, np.repeat([63, 62], 8)
     np.testing.assert_allclose(copies.mean(0), there * 0.1, atol=0.045)
     np.testing.assert_allclose(np.cov(copies.T), np.diag(there * 0.1 * 0.9), atol=0.16)
+
+
+def test_the_progress_follows_the_rounds_that_are_simulated(tmp_path, monkeypatch):
+    told = []
+    monkeypatch.setattr("fedbound._progress._Bar.reach", lambda _, share: told.append(share))
+    tables = config(tmp_path, population(10), cohort_size=100, rounds=4, target_epsilon=50)
+    fedbound.forecast(tables, clients=100, epsilon=[30, 50])
+    assert told[-1] == pytest.approx(1)
+    assert np.diff([0, *told]).max() < 0.1

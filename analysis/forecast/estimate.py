@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.stats import norm
 
 from fedbound.checks.privacy.calibrated import calibrated
+from fedbound.checks.progress import in_parts, part, reached
 from fedbound.sim.compute.devices import full_precision, repeatable, within_memory
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
@@ -23,6 +24,8 @@ from fedbound.sim.problems.population import with_copies_as_one
 CONFIDENCE = 0.95
 _STEADY = 0.005  # the share of the loss by which the simulation's own noise may move a forecast
 _MOST_REPLICATES = 24  # on each fold, to get there
+# For the time left: the usual share of the runs on most users, and of the rest those on few.
+_MOST_SHARE, _FEW_SHARE = 0.6, 0.9
 
 
 class Runs(NamedTuple):
@@ -72,13 +75,23 @@ class Trials:
             self._runs[key] = _simulated(config, populations.few if few else populations.most)
         return self._runs[key]
 
+    def on_folds(
+        self, protocol: Protocol, folds: int, few: bool = False, least: int = 0
+    ) -> list[Runs]:
+        """Return the `runs` of each of the first folds, and report the progress through them."""
+        found = []
+        for fold, its_part in in_parts(range(folds)):
+            with its_part:
+                found.append(self.runs(protocol, fold, few, least))
+        return found
+
     def estimate(self, protocol: Protocol) -> Estimate:
-        most, few = (
-            [self.runs(protocol, k, few) for k in range(len(self.folds))] for few in (False, True)
-        )
+        with part(_MOST_SHARE):
+            most = self.on_folds(protocol, len(self.folds))
+        with part(_FEW_SHARE):
+            few = self.on_folds(protocol, len(self.folds), few=True)
         to_come = _further(most, few, self._pilot.clients) * (_pooled(most) - _pooled(few))
-        enough = _enough(most)
-        most = [self.runs(protocol, k, least=enough) for k in range(len(self.folds))]
+        most = self.on_folds(protocol, len(self.folds), least=_enough(most))
         scores = _pooled(most).add(to_come.fillna(0))
         scores = scores.where(scores.index == "loss", scores.clip(upper=1))
         sampling = _sampling_variance(most, self.folds)
@@ -98,6 +111,7 @@ def _simulated(config: Config, problem: Learner) -> Runs:
     with full_precision(), repeatable(problem.start.device), torch.no_grad():
         for round_ in with_copies_as_one(prepare(config, problem), users).rounds():
             x = round_.after.x
+            reached(round_.after.rounds_done / config.protocol.rounds)
         problem.require_sound()
         features, labels = problem.held_out["test"]
         scores = problem.scored(x, features, labels)

@@ -8,7 +8,9 @@ from typing import Any
 import tomli_w
 
 from fedbound._api import AnyPath, require_clients, tables_of
+from fedbound._progress import task
 from fedbound.analysis.forecast.result import WARNING, AtEpsilon, Forecast, Outlook
+from fedbound.checks.progress import in_parts, part
 from fedbound.sim.config.file import parse_config, parse_section
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.recipe import completed
@@ -18,6 +20,8 @@ from fedbound.sim.files.atomic import write_whole
 from fedbound.sim.files.lock import new_folder
 
 _REPLICATES = 4  # on each fold, at least
+# For the time left: the usual share of the given settings' runs, and the search's of the rest.
+_GIVEN_SHARE, _SEARCH_SHARE = 0.26, 0.72
 _BUDGET = "noise_multiplier", "target_epsilon", "max_epsilon"
 
 
@@ -44,7 +48,7 @@ def forecast(
             By default it is the config's `target_epsilon`.
         recommend: Whether to look for a better clip norm, cohort size and number of rounds too.
         out: A new folder for the forecast, its plot and the recommended configs.
-        progress: Whether to show a progress bar on standard error.
+        progress: Whether to show a progress bar and the time left on standard error.
 
     Returns:
         The scores at each ε, with a 95% interval for the test loss.
@@ -55,7 +59,8 @@ def forecast(
     folder = None if out is None else Path(out)
     with new_folder(folder, "forecast.json", "forecast.png", "epsilon-*.toml"):
         try:
-            found = _forecast(configs, int(clients), recommend, progress)
+            with task("Forecasting", progress):
+                found = _forecast(configs, int(clients), recommend)
         except InputError as error:
             raise type(error)(f"{origin}: {error}") from None
         if folder is not None:
@@ -91,8 +96,7 @@ def _in_lower_case(table: Mapping[str, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in table.items()}
 
 
-def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bool) -> Forecast:
-    from fedbound._jobs import bar
+def _forecast(configs: list[Config], clients: int, recommend: bool) -> Forecast:
     from fedbound.analysis.forecast.estimate import Trials
     from fedbound.analysis.forecast.recommend import recommended
     from fedbound.sim.problems.pilot import Pilot
@@ -114,7 +118,8 @@ def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bo
             scores={f"test_{name}": value for name, value in scores.items()},
         )
 
-    pilot, forecasts = Pilot(configs[0], clients), []
+    with part(0):
+        pilot, forecasts = Pilot(configs[0], clients), []
     like = next(pilot.folds(configs[0])).most if configs[0].protocol.open_keys else None
     sizes = (len(like.start), like.update_scale) if like else (1, 1)
     protocols = (completed(config, pilot.clients, *sizes) for config in configs)
@@ -125,17 +130,18 @@ def _forecast(configs: list[Config], clients: int, recommend: bool, progress: bo
     notes = [*delta_warning(configs[0].protocol.delta, pilot.clients)]
     configs[0].protocol.require_clients(pilot.clients, "protocol.")
     simulation = {"replicates": max(_REPLICATES, configs[0].replicates), "measure_every": 0}
-    with bar("Forecasting each ε", len(configs), progress) as shown:
-        for config in configs:
+    for config, its_part in in_parts(configs):
+        with its_part:
             trials = Trials(pilot, config.seeded().model_copy(update=simulation))
-            given, better = outlook(trials, config.protocol), None
+            with part(_GIVEN_SHARE if recommend else 1):
+                given, better = outlook(trials, config.protocol), None
             if recommend:
-                tuned = outlook(trials, recommended(trials, config.protocol, pilot.clients))
-                better = min(given, tuned, key=lambda one: one.test_loss)
-            more = {"epsilon": config.protocol.target_epsilon, "recommended": better}
-            forecasts.append(AtEpsilon.model_validate(dict(given) | more))
-            notes += [note for note in trials.folds[0].most.notes if note.startswith("Warning")]
-            shown.advance()
+                with part(_SEARCH_SHARE):
+                    tuned = recommended(trials, config.protocol, pilot.clients)
+                better = min(given, outlook(trials, tuned), key=lambda one: one.test_loss)
+        more = {"epsilon": config.protocol.target_epsilon, "recommended": better}
+        forecasts.append(AtEpsilon.model_validate(dict(given) | more))
+        notes += [note for note in trials.folds[0].most.notes if note.startswith("Warning")]
     return Forecast(
         clients=clients,
         pilot_clients=len(pilot.data.counts),
