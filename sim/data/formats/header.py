@@ -22,8 +22,9 @@ def detect_separator(lines: list[str], label: str | None, path: Path) -> str:
         raise InputError(f"{path}: holds NUL bytes, so it is not text. Save it as CSV in UTF-8.")
     names = [folded(label)] if label else LABELS[0] + LABELS[1]
     lines = [line[:_SAMPLE].strip("\n ") for line in lines if re.search(r"\w", line)]
-    pieces = (re.split(f'[{_SEPARATORS}"]', line) for line in lines[:-1])
-    named = (k for k, cut in enumerate(pieces) if cut[1:] and set(names) & set(map(folded, cut)))
+    hopeful = (k for k, line in enumerate(map(folded, lines[:-1])) if any(n in line for n in names))
+    pieces = ((k, re.split(f'[{_SEPARATORS}"]', lines[k])) for k in hopeful)
+    named = (k for k, cut in pieces if cut[1:] and set(names) & set(map(folded, cut)))
     lines = lines[next(named, 0) :]
     lines = lines[: max(5, _SAMPLE // max(map(len, lines), default=1))]
     rows = _QUOTED.sub("", "\n".join(lines)).split("\n")
