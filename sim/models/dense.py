@@ -19,7 +19,8 @@ from fedbound.sim.data.federation import Federation
 from fedbound.sim.errors import InputError
 from fedbound.sim.models import architectures
 from fedbound.sim.models.layers import Layers
-from fedbound.sim.models.learner import Learner, as_tensor
+from fedbound.sim.models.learner import Learner
+from fedbound.sim.models.packed_rows import as_features
 from fedbound.sim.models.softmax_constants import softmax_constants
 from fedbound.sim.models.tasks import usual_task
 from fedbound.sim.models.trainable import MOST_PARAMETERS
@@ -41,7 +42,7 @@ class Dense(Learner):
     ):
         self.widths = [math.prod(data.features.shape[1:]), *hidden, data.classes]
         self.start = self._initial(seed, dtype).to(device)
-        rows = partial(as_tensor, dtype=dtype)
+        rows = partial(as_features, dtype=dtype)
         super().__init__(data, rows, usual_task(data), batch_size, dtype, device)
         self.tensors = {}
         for k, (inputs, outputs) in enumerate(pairwise(self.widths)):

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from fedbound.sim.algorithm.problem import Constants, Indices
 from fedbound.sim.compute.blocks import blocks
+from fedbound.sim.models.packed_rows import PackedRows
 
 _AT_ONCE = 2**19  # numbers
 _LARGEST_GRAM = 4096  # beyond this side, the trace stands in for the largest eigenvalue
@@ -20,7 +21,10 @@ _LARGEST_GRAM = 4096  # beyond this side, the trace stands in for the largest ei
 
 def softmax_constants(features: Tensor, counts: Indices, batch_size: int) -> Constants:
     first_rows, at_once = counts.cumsum() - counts, max(1, _AT_ONCE // features.shape[1])
-    squares = torch.cat([part.double().square().sum(1) + 1 for part in features.split(at_once)])
+    # In place, since small results between large copies keep the allocator from reusing those.
+    squares = torch.ones(len(features), dtype=torch.float64)
+    for part, own in zip(features.split(at_once), squares.split(at_once), strict=True):
+        own += part.double().square().sum(1)
     if not squares.sum().isfinite():
         return Constants(f_star=0.0)
     mean_squares = np.add.reduceat(squares.numpy(), first_rows) / counts
@@ -61,6 +65,8 @@ def _largest_eigenvalue(features: Tensor, rows: Tensor, weights: Tensor) -> floa
     count, width = len(weights), features.shape[1]
     if count <= width:
         gram = (part := scaled(slice(None))) @ part.mT
+    elif isinstance(features, PackedRows):
+        gram = torch.stack([features.gram(line, weights) for line in rows])
     else:
         gram = torch.zeros((len(rows), width + 1, width + 1), dtype=torch.float64)
         for block in blocks(1, count, max(_AT_ONCE // width, 1024)):

@@ -23,6 +23,7 @@ from fedbound.sim.compute.devices import (
 from fedbound.sim.config.given import in_memory
 from fedbound.sim.config.run import Config, Model
 from fedbound.sim.data.federation import Federation, Surveyor, load_federation
+from fedbound.sim.data.packed import unpacked
 from fedbound.sim.data.preprocessing import Statistics
 from fedbound.sim.data.survey.findings import Survey
 from fedbound.sim.data.survey.surveyor import take_survey
@@ -101,6 +102,7 @@ def build_problem(
     if model.kind in _DENSE and loss is None:
         problem = _dense(config, model, data, dtype, device)
     else:
+        data = data.with_features(unpacked)  # a module is tried and run on whole arrays
 
         def network(data: Federation, device: torch.device) -> tuple[Network, Fit, list[str]]:
             said: list[str] = []

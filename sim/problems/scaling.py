@@ -23,7 +23,7 @@ from fedbound.sim.data.bounds import (
 )
 from fedbound.sim.data.curator import Array, Curator
 from fedbound.sim.data.federation import Federation
-from fedbound.sim.data.packed import largest_sizes, measured, unpacked, without_gaps
+from fedbound.sim.data.packed import largest_sizes, measured, without_gaps
 from fedbound.sim.data.preprocessing import Scaling, Statistics, numeric_places
 from fedbound.sim.data.sizes import USUAL_SIZES
 from fedbound.sim.data.source import Flags, Integers, listed, quoted
@@ -48,9 +48,8 @@ def scaled(
     ):
         raise InputError("the data has other columns than the stored run had. Restore it.")
     if statistics is None:
-        return _with_zeros_for_gaps(data).with_features(unpacked), None
+        return _with_zeros_for_gaps(data), None
     data = data.with_features(statistics.features.applied_to_features).with_notes(*statistics.notes)
-    data = data.with_features(unpacked)
     return data.with_labels(statistics.label.applied) if statistics.label else data, statistics
 
 

@@ -52,16 +52,19 @@ def test_many_categories_take_no_more_memory_than_their_codes():
         (200, {"model": "mlp", "batch_size": 2, "local_steps": 8}),
     ],
 )
-def test_packing_changes_no_bit_of_a_run(monkeypatch, tmp_path, categories, keys):
+def test_packing_changes_no_bit_of_a_model(monkeypatch, tmp_path, categories, keys):
     """Whether rows are packed depends on their number, which a private model may not show."""
-    rows, runs = table(6000, categories), []
+    rows, runs, constants = table(6000, categories), [], []
     keys = keys | {"seed": 0, "rounds": 2, "cohort_size": 50, "noise_multiplier": 1}
     for least in 0, np.inf:
         monkeypatch.setattr(packed, "_LEAST_NUMBERS", least)
         run = fedbound.train(rows, progress=False, out=tmp_path / str(least), **keys)
-        runs.append((summary(run.folder)["fingerprints"], run.scores, run.loss, run.notes))
+        proven = filter(None, summary(run.folder)["constants"].values())
+        constants.append([*proven, *run.scores.values(), run.loss])
+        runs.append((summary(run.folder)["fingerprints"], run.notes))
         runs.append(run.predictor.predict_proba(rows).tobytes())
     assert runs[:2] == runs[2:]
+    assert constants[0] == pytest.approx(constants[1], rel=1e-6)  # which are only measured
 
 
 def test_a_long_column_is_read_as_its_cells_are_one_by_one():
@@ -80,3 +83,14 @@ def test_percentiles_are_numpys():
     values = np.where(rng.random((41, 60)) < np.linspace(0, 1, 60), np.nan, rng.random((41, 60)))
     expected = np.nanpercentile(values, [1, 10, 50, 95], axis=0, method="nearest")
     np.testing.assert_array_equal(percentiles(values, 1, 10, 50, 95), np.nan_to_num(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("keys", [{}, {"model": "mlp", "batch_size": 2, "local_steps": 8}])
+def test_packed_rows_train_on_a_gpu_as_on_the_cpu(monkeypatch, keys):
+    monkeypatch.setattr(packed, "_LEAST_NUMBERS", 0)
+    keys = keys | {"seed": 0, "rounds": 2, "cohort_size": 20, "noise_multiplier": 0}
+    keys |= {"progress": False, "local_lr": 0.1, "clip_norm": 1, "dtype": "float64"}
+    on_gpu, on_cpu = (fedbound.train(table(600, 100), device=d, **keys) for d in ("cuda", "cpu"))
+    assert on_gpu.scores == pytest.approx(on_cpu.scores)
