@@ -15,6 +15,7 @@ from rich.console import Console
 from fedbound.checks.progress import followed
 
 _Step = TypeVar("_Step")
+_LEAST_PART = 0.05  # of a step; until then, loading libraries would set the pace
 _REDRAW_SECONDS = 0.5
 _QUIET_SECONDS = 30  # between lines of progress, where no bar can move
 
@@ -63,7 +64,8 @@ class _Bar:
         elapsed, done = monotonic() - self._started, self._done + self._part
         count = f"{self._done:,} of {self._total:,}" if self._total else f"{done:.0%}"
         gained, left = done - self._done_before, (self._total or 1) - done
-        estimate = f", about {_clock(elapsed * left / gained)} left" if gained and left > 0 else ""
+        known = gained > _LEAST_PART and left > 0
+        estimate = f", about {_clock(elapsed * left / gained)} left" if known else ""
         return f"{count} after {_clock(elapsed)}{estimate}"
 
     def line(self) -> str:

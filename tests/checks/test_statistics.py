@@ -85,3 +85,11 @@ def test_draws_that_never_varied_cannot_rule_out_a_rare_event():
 
 def test_the_false_alarm_level_of_any_verify_is_under_one_in_a_million():
     assert false_alarm_level(MOST_CLAIMS) + MOST_CLAIMS * 3 * statistics.REFUTATION_LEVEL < 1e-6
+
+
+def test_fresh_draws_that_keep_a_claim_need_no_proven_ranges(monkeypatch):
+    monkeypatch.setattr("fedbound.checks.judging.tally.floors_of", lambda *_: pytest.fail("ranges"))
+    verifier = Verifier(CLAIMS["eq14"])
+    experiment = Experiment(parse_config(separable(noise_multiplier=1, clip_norm=1)))
+    reading = verifier.resample(experiment, verifier.look(experiment))
+    assert (reading.method, reading.outcome) == ("sampled", "kept")

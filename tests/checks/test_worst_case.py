@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -113,3 +114,13 @@ def test_what_has_no_worst_case_is_refused(name, keys, words, monkeypatch):
     monkeypatch.setitem(PROFILES, "quick", Budget(0.05))
     with pytest.raises(InputError, match=words):
         fedbound.worst_case(name, **keys)
+
+
+@pytest.mark.slow
+def test_workers_find_the_worst_cases_that_this_process_does():
+    built_in = fedbound.LEDGER["eq19"]
+    on_workers, here = (
+        fedbound.worst_case(one, along="Q", values=[1, 2])
+        for one in (built_in, replace(built_in, paper=""))
+    )
+    assert on_workers == here
