@@ -1,5 +1,6 @@
 """Many clients' rows, lined up for one gradient call: minibatches, or all the rows of each."""
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,7 +18,7 @@ from fedbound.sim.models.dropout import row_keys
 if TYPE_CHECKING:
     from fedbound.sim.models.learner import Learner
 
-_AT_ONCE = 2**22  # numbers in the gradients of single rows
+_AT_ONCE = 2**22  # numbers in the gradients of single rows, or in rows that are kept at hand
 
 
 class _Piece(NamedTuple):
@@ -25,6 +26,23 @@ class _Piece(NamedTuple):
     rows: Tensor  # [M, B]
     weights: Tensor  # [M, B]
     places: Tensor  # [B], among each client's rows
+    held: tuple[Tensor, Tensor] | None = None  # the rows' features and labels, if they are few
+
+
+class LineUp:
+    """The pieces of the latest full batches, for the rounds that train the same clients again."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[bytes, list[_Piece]] = b"", []
+
+    def pieces(self, problem: "Learner", clients: Indices) -> list[_Piece]:
+        whose, pieces = self._latest  # in one read, since another lane may replace both
+        if whose != clients.tobytes():
+            pieces, row = list(_pieces(problem, clients)), math.prod(problem.features.shape[1:])
+            if row * sum(piece.rows.numel() for piece in pieces) <= _AT_ONCE:
+                pieces = [piece._replace(held=problem.rows(piece.rows)) for piece in pieces]
+            self._latest = clients.tobytes(), pieces
+        return pieces
 
 
 class Minibatches(Local):
@@ -73,18 +91,24 @@ class FullBatches(Local):
         """As `Minibatches`, but `keys` [R·C, gradients, 1] has one for all of a client's rows."""
         self._limits, self._keys = limits, keys
         self._problem, self._x, self.width = problem, x[:, None], x.shape[-1]
-        self.pieces = list(_pieces(problem, clients))
+        self.pieces = problem.line_up.pieces(problem, clients)
 
     def gradient(self, u: Tensor, q: int) -> Tensor:
-        problem, points = self._problem, (self._x + u).flatten(0, 1)
+        points = (self._x + u).flatten(0, 1)
+        if len(self.pieces) == 1:  # which then has every client, in order
+            return self._of_piece(self.pieces[0], points, q).view(u.shape)
         total = torch.zeros_like(points)
-        for members, rows, weights, places in self.pieces:
-            tensors = problem.split(points.index_select(0, members))
-            limits = None if self._limits is None else self._limits[members]
-            keys = None if self._keys is None else row_keys(self._keys[members, q], places)
-            of_piece = _gradients(problem, tensors, *problem.rows(rows), weights, keys, limits)
-            total.index_add_(0, members, of_piece)
+        for piece in self.pieces:
+            of_piece = self._of_piece(piece, points.index_select(0, piece.members), q)
+            total.index_add_(0, piece.members, of_piece)
         return total.view(u.shape)
+
+    def _of_piece(self, piece: _Piece, points: Tensor, q: int) -> Tensor:
+        problem, members = self._problem, piece.members
+        limits = None if self._limits is None else self._limits[members]
+        keys = None if self._keys is None else row_keys(self._keys[members, q], piece.places)
+        rows = piece.held or problem.rows(piece.rows)
+        return _gradients(problem, problem.split(points), *rows, piece.weights, keys, limits)
 
 
 def _gradients(

@@ -28,7 +28,7 @@ from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.data.federation import Federation
 from fedbound.sim.errors import InputError
 from fedbound.sim.models import low_rank
-from fedbound.sim.models.batches import FullBatches, Minibatches
+from fedbound.sim.models.batches import FullBatches, LineUp, Minibatches
 from fedbound.sim.models.description import Description
 from fedbound.sim.models.dropout import KeyedDropout, keys_from, row_keys
 from fedbound.sim.models.layers import Layers
@@ -92,7 +92,7 @@ class Learner(Problem):
         self.clients, self._mean_count = len(data.counts), len(data.labels) / len(data.counts)
         self.names = Names(data.class_names, data.feature_names, data.client_names)
         self.named_clients, self.keys = data.named_clients, data.keys
-        self.batch_size = batch_size or 0
+        self.batch_size, self.line_up = batch_size or 0, LineUp()
 
     @property
     def sample_width(self) -> int:  # type: ignore[override]
@@ -173,6 +173,7 @@ class Learner(Problem):
         whose = np.arange(clients) % self.clients
         self.counts, self.first_rows = self.counts[whose], self.first_rows[whose]
         self.clients, self.rows_per_label = clients, self.rows_per_label[whose]
+        self.line_up = LineUp()
         if self.keys is not None:
             self.keys = by_name.derived(self.keys[:1], np.arange(clients))
 

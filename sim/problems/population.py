@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedbound.sim.algorithm.draws import Cohort, Purpose, RandomDraws
+from fedbound.sim.algorithm.draws import Cohort, Draws, Purpose, RandomDraws
 from fedbound.sim.algorithm.problem import Indices
 from fedbound.sim.algorithm.state import initial
 from fedbound.sim.algorithm.step import Simulator
@@ -14,6 +14,9 @@ class _CopiesAsOne(RandomDraws):
     """The usual cohorts, with one slot for each user, which counts as often as it has copies."""
 
     users: int
+
+    def __init__(self, draws: Draws, users: int):
+        vars(self).update(vars(draws), users=users)  # with their seating, which is slow to make
 
     def cohort(self, t: int) -> Cohort:
         copies, slots = self._copies(t), np.tile(np.arange(self.users), (self.replicates, 1))
@@ -40,10 +43,8 @@ def with_copies_as_one(run: Simulator, users: int) -> Simulator:
     minibatches or anything else of their own, or keep a state. In those cases, or if a cohort has
     fewer members than there are users, the run is returned as it is.
     """
-    problem, method, draws = run.problem, run.method, run.draws
+    problem, method = run.problem, run.method
     differ = run.stochastic or initial(method.client_rules, problem.start[None])
     if differ or method.noise_at == "clients" or method.cohort_size <= users:
         return run
-    merged = _CopiesAsOne(problem, method, draws.seed, draws.replicates, draws.secret)
-    merged.users = users
-    return replace(run, draws=merged)
+    return replace(run, draws=_CopiesAsOne(run.draws, users))

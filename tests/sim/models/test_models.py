@@ -283,7 +283,7 @@ def test_a_dataframe_gives_tables_a_model_and_the_names_to_read_them(rows):
         ),
         ({"data": [np.ones((4, 1))]}, r"Give \(x, y\)"),
         ({"data": None}, "Give a DataFrame"),
-        ({"model": Recurrent(), "engine": "vmap"}, "cannot be batched"),
+        ({"model": Branching(4, 3), "engine": "vmap"}, "cannot be batched"),
     ],
 )
 def test_bad_arguments_to_train(rows, change, message):
@@ -440,3 +440,13 @@ def test_a_factorys_annotations_may_name_what_is_not_imported(rows, tmp_path):
     (tmp_path / "model.py").write_text(text)
     trained = fedbound.train(rows, f"{tmp_path / 'model.py'}:make", rounds=1, **PLAIN)
     assert trained.model.out_features == 3
+
+
+def test_full_batches_are_lined_up_again_when_other_clients_train(rows):
+    tables = in_memory(model={"kind": "mlp"}, batch_size=None)
+    problem = prepared(tables, rows=rows).problem
+    for clients in [0, 3], [0, 3], [3, 0], [1, 2]:
+        local = problem.local(problem.start[None], np.array([clients]), None)
+        found = local.gradient(problem.start.new_zeros((1, 2, local.width)), 0)[0]
+        expected = [problem.client_gradient(problem.start, client, None) for client in clients]
+        torch.testing.assert_close(found, torch.stack(expected))
