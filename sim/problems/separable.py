@@ -92,11 +92,11 @@ class _Slopes(Local):
     draws: Tensor | None  # [R, C, gradients, 1]: ξ
 
     def __post_init__(self) -> None:
-        self.width = self.x.shape[-1]
+        self.width, self._start = self.x.shape[-1], self.x[:, None]
 
     def gradient(self, u: Tensor, q: int) -> Tensor:
         rows = self.rows
-        exact = rows.outward(_total(rows.parts(rows.inward(self.x[:, None] + u), losses=False)))
+        exact = rows.outward(_total(rows.parts(rows.inward(self._start + u), losses=False)))
         return exact if self.draws is None else exact + self.draws[:, :, q] * self.noise
 
 

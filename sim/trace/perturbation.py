@@ -7,13 +7,14 @@ of numbers that were rounded before they reached torch, such as P/N, which balls
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedbound.sim.trace.mode import OperationMode
 
-# For each type, the integers of its size, and how many of its last bits are given up.
-_COARSER = {torch.float64: (torch.int64, 8), torch.float32: (torch.int32, 4)}
+# For each type, the integers of its size, and a mask of the last bits, which are given up.
+_COARSER = {torch.float64: (np.int64, 2**8 - 1), torch.float32: (np.int32, 2**4 - 1)}
 
 
 class Perturbation(OperationMode):
@@ -30,11 +31,11 @@ class Perturbation(OperationMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.dtype in _COARSER and not op.is_view:
-            integers, cut = _COARSER[result.dtype]
-            bits = result.detach().view(integers).numpy()
-            lost = bits & (2**cut - 1)
-            upward = (lost != 0) & ((bits % self._key % 2 == 0) != self._opposite)
-            bits += upward * 2**cut - lost
+            integers, last = _COARSER[result.dtype]
+            bits = (result.detach() if result.requires_grad else result).numpy().view(integers)
+            if np.count_nonzero(bits & last):  # copies, signs and clamps leave nothing to round
+                bits += (bits % self._key & 1 == self._opposite) * integers(last)
+                bits &= ~last
         return result
 
 
