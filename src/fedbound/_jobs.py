@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedbound._progress import bar as bar
+from fedbound._progress import bar
 from fedbound._progress import in_notebook as in_notebook
 from fedbound.analysis.diagnosis import overlay
 from fedbound.checks.privacy.plan import AccountedRun, settled
