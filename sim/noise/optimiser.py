@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 
 from fedbound.sim.noise.matrix import Array, NoiseMatrix
 from fedbound.sim.noise.series import product, reciprocal, transposed_product
@@ -102,7 +103,11 @@ def _minimised(
 
     rounds, each = workload.responses.shape[1], [bounds] * len(start)
     options = {"maxiter": _MOST_STEPS, "ftol": _LEAST_GAIN / 10}
-    return minimize(objective, start, jac=True, method="L-BFGS-B", bounds=each, options=options).x
+    with threadpool_limits(1, user_api="blas"):  # whose idle threads would spin between steps
+        found = minimize(
+            objective, start, jac=True, method="L-BFGS-B", bounds=each, options=options
+        )
+    return found.x
 
 
 def _log_cost(c: Array, workload: Workload, limits: Limits | None) -> tuple[float, Array]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from torch import Tensor
 
 from fedbound._progress import bar
-from fedbound._progress import in_notebook as in_notebook
 from fedbound.analysis.diagnosis import overlay
 from fedbound.checks.privacy.plan import AccountedRun, settled
 from fedbound.sim.algorithm.problem import Problem

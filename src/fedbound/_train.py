@@ -147,7 +147,8 @@ def train(
     """
     import torch
 
-    from fedbound._jobs import in_notebook, simulate
+    from fedbound._jobs import simulate
+    from fedbound._progress import in_notebook
     from fedbound.sim.models.learner import Learner
     from fedbound.sim.problems.build import build_problem
     from fedbound.sim.store.folder import read_run
