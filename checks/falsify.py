@@ -15,7 +15,6 @@ from fedbound.checks.judging.sides import ClaimError, OutOfScope
 from fedbound.checks.judging.statistics import FEWEST_INSTANCES, REFUTATION_LEVEL
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.checks.progress import part
 from fedbound.checks.proofs.prover import Attempt, Effort, prove
 from fedbound.checks.search import loop
 from fedbound.checks.search.classics import STUCK, broken_classic
@@ -30,6 +29,7 @@ from fedbound.checks.worst.floors import rough_floors
 from fedbound.checks.worst.largest import first_broken
 from fedbound.checks.worst.rates import HUGE, SIZES, first_growth, in_unit_class, ratios_in_words
 from fedbound.sim.compute.devices import threads
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.run import Config
 
 _INTERPOLATING, _IF_PINNED = 0.35, 2  # the interpolation search's work, over the loop's

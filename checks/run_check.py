@@ -23,7 +23,7 @@ from fedbound.checks.judging.streamed import Stream
 from fedbound.checks.judging.tally import narrower_tallies, tally
 from fedbound.checks.judging.vacuity import says_nothing
 from fedbound.checks.procedures import own_procedure
-from fedbound.checks.progress import in_parts, reached
+from fedbound.sim.compute.progress import in_parts, reached
 from fedbound.sim.measure.catalogue import OF_OPTIMUM, QUANTITIES
 from fedbound.sim.measure.quantity import NEVER_STORED, PLAIN_ONLY, Detail
 from fedbound.sim.measure.user import signature_of

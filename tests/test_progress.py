@@ -8,9 +8,9 @@ import pytest
 
 import fedbound
 from fedbound import _progress
-from fedbound.checks.progress import followed, in_parts, part, reached
 from fedbound.checks.search.loop import PROFILES, Budget
 from fedbound.sim.compute.devices import threads
+from fedbound.sim.compute.progress import followed, in_parts, part, reached
 
 from builders import separable
 

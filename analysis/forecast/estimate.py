@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from scipy.stats import norm
 
 from fedbound.checks.privacy.calibrated import calibrated
-from fedbound.checks.progress import in_parts, part, reached
 from fedbound.sim.compute.devices import full_precision, repeatable, within_memory
+from fedbound.sim.compute.progress import in_parts, part, reached
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.data.source import distinct

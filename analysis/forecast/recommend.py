@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fedbound.analysis.forecast.estimate import Trials
-from fedbound.checks.progress import part
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
 

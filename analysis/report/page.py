@@ -24,8 +24,8 @@ from fedbound.analysis.report.sections import (
 from fedbound.analysis.report.typeset import symbols, typeset
 from fedbound.analysis.sweep.folder import is_sweep
 from fedbound.checks.judging.results import Verdicts, read_verdicts
-from fedbound.checks.progress import in_parts, part
 from fedbound.checks.selection import name_papers
+from fedbound.sim.compute.progress import in_parts, part
 
 _FEW_CLAIMS = 12  # which need no filter
 

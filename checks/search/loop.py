@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedbound.checks.progress import reached
 from fedbound.checks.search import doubts, growth, sizes
 from fedbound.checks.search.instances import genes as gene
 from fedbound.checks.search.population import Population
 from fedbound.checks.search.ranks import PER_LOG, Guide, Rank, Status
 from fedbound.checks.search.search import Search
+from fedbound.sim.compute.progress import reached
 
 _FIRST_GENERATION = 96  # instances
 _BY_SHORTFALL = (

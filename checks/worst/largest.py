@@ -11,7 +11,6 @@ from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.given import checked
 from fedbound.checks.judging.judge import Reading
 from fedbound.checks.judging.sides import ClaimError, OutOfScope
-from fedbound.checks.progress import part
 from fedbound.checks.proofs.prover import Effort, prove
 from fedbound.checks.proofs.solving.arguments import TooLarge
 from fedbound.checks.search import loop
@@ -19,6 +18,7 @@ from fedbound.checks.search.interpolation.search import interpolated
 from fedbound.checks.search.population import Population
 from fedbound.checks.search.search import Judged, Search
 from fedbound.checks.search.shrink import rounded
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError
 

@@ -10,7 +10,7 @@ import tomli_w
 from fedbound._api import AnyPath, require_clients, tables_of
 from fedbound._progress import task
 from fedbound.analysis.forecast.result import WARNING, AtEpsilon, Forecast, Outlook
-from fedbound.checks.progress import in_parts, part
+from fedbound.sim.compute.progress import in_parts, part
 from fedbound.sim.config.file import parse_config, parse_section
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.recipe import completed

@@ -12,7 +12,7 @@ from typing import TypeVar
 from rich import progress as bars
 from rich.console import Console
 
-from fedbound.checks.progress import followed
+from fedbound.sim.compute.progress import followed
 
 _Step = TypeVar("_Step")
 _LEAST_PART = 0.05  # of a step; until then, loading libraries would set the pace
@@ -117,7 +117,7 @@ def bar(title: str, total: int | None, shown: bool, done: int = 0) -> Iterator[_
 
 @contextmanager
 def task(title: str, shown: bool) -> Iterator[None]:
-    """Show the progress that the enclosed work reports through `checks.progress`."""
+    """Show the progress that the enclosed work reports through `sim.compute.progress`."""
     with bar(title, None, shown) as job, followed(job.reach):
         yield
 

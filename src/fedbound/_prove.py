@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator
 
 from fedbound._api import AnyPath, Profile, require_effort
 from fedbound.checks.judging.claim import Claim
-from fedbound.checks.progress import part
 from fedbound.checks.selection import select
+from fedbound.sim.compute.progress import part
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.lock import new_folder
 from fedbound.sim.files.stored_json import write_json

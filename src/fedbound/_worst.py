@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from fedbound._api import AnyPath, Profile, require_effort, workers_for
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.given import SIZES
-from fedbound.checks.progress import part
 from fedbound.checks.selection import select
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.file import read_config
 from fedbound.sim.errors import InputError
 from fedbound.sim.files.lock import new_folder

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from fedbound.checks.judging.evidence import Array
-from fedbound.checks.progress import reached
+from fedbound.sim.compute.progress import reached
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.tradeoff import TradeOff, least_epsilon
 

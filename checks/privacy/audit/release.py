@@ -12,7 +12,7 @@ from fedbound.checks.privacy.audit import probes
 from fedbound.checks.privacy.audit.attack import EVENTS, Rates
 from fedbound.checks.privacy.audit.family import Auditor, Family, Target
 from fedbound.checks.privacy.audit.result import Audit, Finding
-from fedbound.checks.progress import in_parts, part
+from fedbound.sim.compute.progress import in_parts, part
 from fedbound.sim.errors import InputError
 from fedbound.theory.privacy.accounting import Mechanism
 from fedbound.theory.privacy.tradeoff import EPSILONS, TradeOff

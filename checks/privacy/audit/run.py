@@ -31,7 +31,7 @@ from fedbound.checks.privacy.audit.release import (
     summarised,
 )
 from fedbound.checks.privacy.audit.result import Audit, Finding
-from fedbound.checks.progress import part
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.errors import InputError
 from fedbound.sim.noise.matrix import NoiseMatrix

@@ -15,7 +15,7 @@ from fedbound.checks.judging.results import AUDITED_DELTA, AuditPoint, Result
 from fedbound.checks.judging.statistics import REFUTATION_LEVEL
 from fedbound.checks.privacy.audit.attack import Attack, Neighbours, Rates
 from fedbound.checks.privacy.audit.simulated import sending, simulated_sampler
-from fedbound.checks.progress import in_parts, part
+from fedbound.sim.compute.progress import in_parts, part
 from fedbound.sim.config.assemble import method_of, name_of
 from fedbound.sim.config.run import Config
 from fedbound.sim.errors import InputError

@@ -8,12 +8,12 @@ from functools import cached_property
 
 from flint import fmpq
 
-from fedbound.checks.progress import reached
 from fedbound.checks.proofs.checker import Argument
 from fedbound.checks.proofs.program import Program
 from fedbound.checks.proofs.solving import certify
 from fedbound.checks.proofs.solving.branching import Bracket
 from fedbound.checks.proofs.solving.equations import Equations, Form, equations_of
+from fedbound.sim.compute.progress import reached
 
 # From the cheapest.
 _FORMS = Form(0), Form(1), Form(1, "leading"), Form(0, "all"), Form(2, "leading"), Form(1, "all")

@@ -8,12 +8,12 @@ from itertools import islice
 from fedbound.checks.experiments.experiment import Experiment
 from fedbound.checks.judging.given import NO_CLIP, seen
 from fedbound.checks.judging.sides import ClaimError, OutOfScope
-from fedbound.checks.progress import reached
 from fedbound.checks.search.instances.plan import KINDS
 from fedbound.checks.search.interpolation import settings
 from fedbound.checks.search.interpolation.optimiser import Solution, TableOptimiser, in_class
 from fedbound.checks.search.population import Population
 from fedbound.checks.search.search import Judged, Search
+from fedbound.sim.compute.progress import reached
 from fedbound.sim.errors import InputError
 from fedbound.theory.setting import Setting
 
