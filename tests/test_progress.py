@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,3 +87,13 @@ def test_a_file_that_a_users_code_leaves_open_is_written(tmp_path):
     line = [sys.executable, "-m", "fedbound", "prove", "--claims", tmp_path / "claims.py"]
     subprocess.run(line, capture_output=True, check=False)
     assert (tmp_path / "log").read_text() == "seen"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_reading_and_surveying_a_table_report_small_steps(monkeypatch):
+    told, loans = [0], Path(__file__).parents[1] / "examples" / "loans.csv"
+    monkeypatch.setattr(_progress._Bar, "reach", lambda _, share: told.append(share))
+    roles = {"client_column": "customer", "label_column": "repaid"}
+    fedbound.train(loans, target_epsilon=4, rounds=2, progress=False, **roles)
+    assert max(told) > 0.8
+    assert np.diff(told).max() < 0.3

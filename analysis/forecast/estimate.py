@@ -12,7 +12,7 @@ from scipy.stats import norm
 
 from fedbound.checks.privacy.calibrated import calibrated
 from fedbound.sim.compute.devices import full_precision, repeatable, within_memory
-from fedbound.sim.compute.progress import in_parts, part, reached
+from fedbound.sim.compute.progress import each_of, part, reached
 from fedbound.sim.config.protocol import Protocol
 from fedbound.sim.config.run import Config
 from fedbound.sim.data.source import distinct
@@ -79,11 +79,7 @@ class Trials:
         self, protocol: Protocol, folds: int, few: bool = False, least: int = 0
     ) -> list[Runs]:
         """Return the `runs` of each of the first folds, and report the progress through them."""
-        found = []
-        for fold, its_part in in_parts(range(folds)):
-            with its_part:
-                found.append(self.runs(protocol, fold, few, least))
-        return found
+        return each_of(lambda fold: self.runs(protocol, fold, few, least), range(folds))
 
     def estimate(self, protocol: Protocol) -> Estimate:
         with part(_MOST_SHARE):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -51,6 +52,15 @@ def part(share: float = 1) -> Iterator[None]:
 def in_parts(items: Sequence[_Item]) -> Iterator[tuple[_Item, AbstractContextManager[None]]]:
     """Yield each item with a `part` for its work. They share what is still to do equally."""
     return ((item, part(1 / (len(items) - k))) for k, item in enumerate(items))
+
+
+def each_of(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Return the work's result for each item. They share what is still to do equally."""
+    results = []
+    for item, its_part in in_parts(items):
+        with its_part:
+            results.append(work(item))
+    return results
 
 
 def reached(share: float) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbound.sim.compute.by_name import Keys
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.data import DIGITS, TABLE_KEYS, Data
 from fedbound.sim.config.declarations import undeclared
 from fedbound.sim.config.given import in_memory
@@ -46,6 +47,8 @@ from fedbound.sim.errors import InputError
 Array = NDArray[Any]
 _USUAL = Model()
 _COLUMNS_AT_ONCE = 64
+# For the time left: the usual share of each stage in what is still to do before the first round.
+_READING_SHARE, _SURVEY_SHARE, _ENCODING_SHARE = 0.25, 0.45, 0.55
 
 
 @dataclass(frozen=True)
@@ -238,11 +241,13 @@ def load_federation(
 
         pixels, labels = load_digits(return_X_y=True)
         source = Source(pixels / 16, LabelCells(labels, "digit {}".format))
-        return _federation(source, spec, model, seed, None, notes)
+        with part(0):  # they take no time
+            return _federation(source, spec, model, seed, None, notes)
     from fedbound.sim.data.reader import read_memory, read_path
 
     with within_memory(spec.source):
-        source = read_path(spec, notes) if rows is None else read_memory(spec, rows, notes)
+        with part(_READING_SHARE):
+            source = read_path(spec, notes) if rows is None else read_memory(spec, rows, notes)
         return _federation(source, spec, model, seed, surveyor, notes)
 
 
@@ -270,8 +275,10 @@ def _federation(
         require_clear_task(flat, source.train_rows, voters, model.kind)
     source = replace(source, tasks_to_scale=tasks_to_scale(source, spec, model, voters))
     if surveyor is not None and voters is not None:
-        survey = surveyor(source, flat, voters, notes)
-    rows, columns = _features(source, spec, model, survey, notes)
+        with part(_SURVEY_SHARE):
+            survey = surveyor(source, flat, voters, notes)
+    with part(_ENCODING_SHARE):
+        rows, columns = _features(source, spec, model, survey, notes)
     labels, spelt, names, are_text = read_labels(
         flat, source.train_rows, spec, model, survey, notes
     )
@@ -340,11 +347,11 @@ def _taken(rows: Rows, parts: list[Integers], in_place: bool) -> list[Any]:
     order = np.concatenate(parts)
     movable = in_place and 0 < len(order) <= len(rows)
     if isinstance(rows, Packed) or not (movable and rows.flags.carray):
-        return [rows[part] for part in parts]
+        return [rows[each] for each in parts]
     flat = rows.reshape(len(rows), -1)
     for columns in np.array_split(flat, -(-flat.shape[1] // _COLUMNS_AT_ONCE), axis=1):
         columns[: len(order)] = columns[order]
-    return np.split(rows, np.cumsum([len(part) for part in parts]))[:-1]
+    return np.split(rows, np.cumsum([len(each) for each in parts]))[:-1]
 
 
 def numbers(rows: Array, are_images: bool, notes: list[str]) -> NDArray[np.floating]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from fedbound.sim.compute.progress import reached
 from fedbound.sim.data import limits
 from fedbound.sim.data.source import Where, reading
 from fedbound.sim.errors import InputError
@@ -18,6 +19,7 @@ from fedbound.sim.errors import InputError
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none starts another program
 _GREY, _COLOUR = ("1", "L", "LA"), ("P", "PA", "RGB", "RGBA", "CMYK", "YCbCr")
 _CHANNELS = (1, 3, 4)
+_IN_A_STEP = 100  # images, between two reports of progress
 
 
 def channels_first(x: NDArray[Any], notes: list[str]) -> NDArray[Any]:
@@ -44,6 +46,7 @@ def decode_images(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our limit is lower
         for row, encoded in enumerate(_encoded(cells)):
+            reached(row // _IN_A_STEP * _IN_A_STEP / len(cells))
             place = where(row)
             if not encoded:
                 raise InputError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from fedbound.sim.compute.progress import each_of
 from fedbound.sim.config.data import Data
 from fedbound.sim.data.formats.arrays import read_arrays, read_npz
 from fedbound.sim.data.formats.delimited import read_delimited
@@ -51,7 +52,8 @@ def _read(kind: Format, files: Files, spec: Data, notes: list[str]) -> Source:
 
     match kind:
         case Format.DELIMITED | Format.PARQUET:
-            return from_tables([*map(table, files.train)], [*map(table, files.test)], spec, notes)
+            tables, count = each_of(table, [*files.train, *files.test]), len(files.train)
+            return from_tables(tables[:count], tables[count:], spec, notes)
         case Format.NPZ:
             return read_npz(files.train[0], notes)
         case Format.LEAF:

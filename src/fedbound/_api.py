@@ -68,10 +68,13 @@ def run(
         load_claims(paths_from / declared_in)  # which makes its algorithm known
 
     from fedbound._jobs import simulate
+    from fedbound._progress import task
     from fedbound.sim.store.resume import problem_for
 
     try:
-        simulate(*problem_for(Path(out), parsed), Path(out), progress, resume)
+        with task("Reading the data", progress and parsed.on_own_data):
+            built = problem_for(Path(out), parsed)
+        simulate(*built, Path(out), progress, resume)
     except InputError as error:
         raise type(error)(f"{origin}: {error}") from None
     return Path(out)

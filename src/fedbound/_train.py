@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedbound._api import AnyPath, folder_of
 from fedbound._privacy import RunPrivacy
+from fedbound._progress import in_notebook, task
 from fedbound.sim.config.data import Data
 from fedbound.sim.config.declarations import as_arguments
 from fedbound.sim.config.file import parse_config
@@ -148,7 +149,6 @@ def train(
     import torch
 
     from fedbound._jobs import simulate
-    from fedbound._progress import in_notebook
     from fedbound.sim.models.learner import Learner
     from fedbound.sim.problems.build import build_problem
     from fedbound.sim.store.folder import read_run
@@ -166,18 +166,19 @@ def train(
     if out is not None:
         require_unused(Path(out))
     rows, module = None if stored else _on_host(data), None if isinstance(model, str) else model
+    shown = in_notebook() if progress is None else progress
     with ExitStack() as held:
         held.enter_context(torch.inference_mode(False))
         for kind in {"cpu", "cuda"} if torch.cuda.is_available() else {"cpu"}:
             held.enter_context(torch.autocast(kind, enabled=False))  # it would round the clip
         try:
-            problem = build_problem(config, rows=rows, module=module, loss=users_loss)
+            with task("Reading the data", shown):
+                problem = build_problem(config, rows=rows, module=module, loss=users_loss)
         except Undeclared as refusal:
             raise as_arguments(refusal) from None
         assert isinstance(problem, Learner)
         scratch = TemporaryDirectory(prefix="fedbound-") if out is None else None
         folder = Path(scratch.name, "run") if scratch else Path(out or "")
-        shown = in_notebook() if progress is None else progress
         with ExitStack() as unless_it_ends:
             if scratch:
                 unless_it_ends.enter_context(scratch)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedbound.sim.compute.progress import each_of
 from fedbound.sim.data.formats.parts import Block, from_blocks
 from fedbound.sim.data.formats.text import open_text
 from fedbound.sim.data.source import Files, Source, listed, quoted, reading
@@ -15,7 +16,8 @@ from fedbound.sim.errors import InputError
 
 
 def read_leaf(files: Files, notes: list[str]) -> Source:
-    shards = {path: _shard(path, notes) for path in (*files.train, *files.test)}
+    every = [*files.train, *files.test]
+    shards = dict(zip(every, each_of(lambda path: _shard(path, notes), every), strict=True))
     train, test = ([block for path in paths for block in shards[path]] for paths in files)
     if split := [user for user, count in Counter(b.client for b in train).items() if count > 1]:
         notes.append(f"Joined the rows of users that are in several shards: {listed(split)}.")

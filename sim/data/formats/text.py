@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from pandas.io.common import get_handle
 
+from fedbound.sim.compute.progress import reached
 from fedbound.sim.data import limits
 
 
@@ -32,4 +33,5 @@ class _Counted(io.RawIOBase):
         self._count += size
         limits.at_most(limits.TEXT_BYTES, self._count, "or more bytes", self._path)
         limits.check_unpacked(self._count, self._stored, self._path)
+        reached(self._count / max(self._stored, 1))  # too soon, if the file is compressed
         return size

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from fedbound.sim.compute.progress import each_of, reached
 from fedbound.sim.data import limits
 from fedbound.sim.data.formats.parts import Block, from_blocks
 from fedbound.sim.data.source import Files, Source, listed, reading
@@ -13,7 +14,9 @@ _FEATURES, _LABELS = ("pixels", "image", "x", "features"), ("label", "y")
 
 
 def read_tff(files: Files, notes: list[str]) -> Source:
-    train, test = ([b for path in paths for b in _clients(path, notes)] for paths in files)
+    every = [*files.train, *files.test]
+    found = dict(zip(every, each_of(lambda path: _clients(path, notes), every), strict=True))
+    train, test = ([block for path in paths for block in found[path]] for paths in files)
     return from_blocks(train, test, files.train[0], notes)
 
 
@@ -36,11 +39,14 @@ def _clients(path: Path, notes: list[str]) -> list[Block]:
             "Store each client as examples/<id>/pixels and examples/<id>/label."
         )
 
-    blocks, others = [], set()
+    blocks: list[Block] = []
+    others = set()
     numbers = size = 0
     with reading(path, "HDF5"), h5py.File(path, "r") as file:
         examples = member(file, ("examples",), h5py.Group)
+        count = len(examples)
         for client in examples:
+            reached(len(blocks) / count)
             group = member(examples, (client,), h5py.Group)
             x, y = (member(group, names, h5py.Dataset) for names in (_FEATURES, _LABELS))
             for dataset in x, y:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedbound.sim.compute.progress import each_of
 from fedbound.sim.config.data import Data
 from fedbound.sim.data import limits
 from fedbound.sim.data.curator import Array
@@ -96,7 +97,7 @@ class ColumnSurvey:
         """
         poll, spec = self._poll, self._spec
         asked = [c for c in self._all if not c.is_category] + ([label] if label else [])
-        tallies = np.array([_type_tally(column, poll.owners) for column in asked])
+        tallies = np.array(each_of(lambda column: _type_tally(column, poll.owners), asked))
         unusual, fills = numerals.OTHER[numerals.usual_mark(separator)], spec.missing != "refuse"
         optional = [
             not (spec.feature_columns or c.known or folded(c.name) in self._bounded) for c in asked
@@ -194,7 +195,7 @@ class ColumnSurvey:
         """Select the categories, the units and the common bands that are not declared."""
         poll, rows = self._poll, len(self._poll.owners)
         worded, measured = self._open("category"), self._open("quantity")
-        values = [_words_of(column, rows) for column in worded]
+        values = each_of(lambda column: _words_of(column, rows), worded)
         values += [each for column in measured for each in _units_and_bands(column, rows)]
         if not values:
             return

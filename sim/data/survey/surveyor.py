@@ -6,6 +6,7 @@ import numpy as np
 
 from fedbound.sim.algorithm.draws import Purpose
 from fedbound.sim.algorithm.secret import Secret
+from fedbound.sim.compute.progress import part
 from fedbound.sim.config.data import Data
 from fedbound.sim.config.declarations import undeclared
 from fedbound.sim.config.given import in_memory
@@ -45,6 +46,7 @@ _AMPLE = {"statistics": 700, "classes": 400, "categories": 400, "": 40}
 _STRAINED = 7  # with this many times fewer, the survey takes more than its usual share
 _HOPELESS = 12  # users for each unit of σ, below which no vote or selection could be clear
 _FOR_RARE = 500  # users for each unit of σ, below which nothing could be learnt about rare values
+_STEP_SHARE = 0.5  # for the time left: what each of the two long steps takes of the rest
 _FIXED_MARGIN = 4  # scales of the count's noise, by which N is understated for fixed-size cohorts
 
 
@@ -209,10 +211,12 @@ def _ask_of_columns(
     survey = ColumnSurvey(poll, columns, spec, notes)
     mark = None
     if "types" in steps:
-        mark = survey.vote_on_types(label, separator, flags_gaps(spec, model))
+        with part(_STEP_SHARE):
+            mark = survey.vote_on_types(label, separator, flags_gaps(spec, model))
     if "counters" in steps:
         survey.vote_on_counters()
-    survey.select_values()
+    with part(_STEP_SHARE):
+        survey.select_values()
     if "rare" in steps:
         survey.count_rare_values()
     return survey.features(), mark

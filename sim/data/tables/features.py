@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fedbound.sim.compute.progress import reached
 from fedbound.sim.data import limits
 from fedbound.sim.data.images import decode_images, holds_images
 from fedbound.sim.data.names import as_declared, categories, coded, is_blank, is_text
@@ -105,6 +106,7 @@ def encode(
     read: list[Feature] = []
     width = 0
     while columns:
+        reached(len(read) / (len(read) + len(columns) + 1))  # joining them is a step too
         column = columns.pop(0)
         if (feature := column.known) is not None:
             blocks.append(_as_known(column, feature, reader, notes) if len(column.cells) else [])
