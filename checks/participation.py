@@ -36,7 +36,7 @@ class Participation(NamedTuple):
     def accounted(self, sampled: Mechanism, matrix: NoiseMatrix | None, rounds: int) -> Mechanism:
         """Return the mechanism, which is given as for independent noise and uniform cohorts.
 
-        Sampling gets credit only where docs/correlated-noise.md has an argument for it. Otherwise
+        Sampling gets credit only where docs/privacy.md has an argument for it. Otherwise
         every user is taken to join whenever it may, and Δ is computed from the matrix.
         """
         poisson = sampled.sampling == "poisson"

@@ -184,30 +184,10 @@ def schedule():
     return keys(ScheduleTable)
 
 
-# Links in the source's descriptions, and where their targets now are.
-MOVED = {
-    "(convergence.md)": "(commands.md#the-diagnosis)",
-    "(correlated-noise.md)": "(privacy.md#correlated-noise)",
-    "(tables.md)": "(data.md#scaling)",
-    "(tables.md#gaps)": "(data.md#gaps)",
-    "(tables.md#what-they-cost)": "(data.md#what-scaling-costs)",
-    "(objectives.md#": "(configuration.md#",
-    "(training.md#": "(configuration.md#",
-    "(performance.md#": "(configuration.md#",
-    "(sweeps.md)": "(commands.md#sweeps)",
-}
-
-
-def moved(text):
-    for old, new in MOVED.items():
-        text = text.replace(old, new)
-    return text
-
-
 def regenerated(text):
     return re.sub(
         r"(?s)<!-- table: (\w+) -->\n.*?<!-- end -->",
-        lambda m: f"<!-- table: {m[1]} -->\n{moved(globals()[m[1]]())}<!-- end -->",
+        lambda m: f"<!-- table: {m[1]} -->\n{globals()[m[1]]()}<!-- end -->",
         text,
     )
 

@@ -47,6 +47,15 @@ def test_links_lead_to_a_file_and_to_one_heading(page):
     assert [link for link in links if not leads_somewhere(link, page)] == []
 
 
+def test_the_source_and_the_changelog_name_pages_that_exist():
+    folders = "analysis", "benchmarks", "checks", "examples", "sim", "src", "theory"
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    text = "".join(file.read_text(encoding="utf-8") for file in [*files, ROOT / "CHANGELOG.md"])
+    named = set(re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", text))
+    assert named
+    assert [link for link in named if not leads_somewhere(link, ROOT / "README.md")] == []
+
+
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
     listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", prose(readme))

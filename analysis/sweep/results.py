@@ -38,7 +38,7 @@ UNSEEN_IN_TUNING = [name for name in SCORES if name.startswith("test_")]
 TEXTS = {
     "adjacency": "of its ε",
     "accountant": "of its ε",
-    "largest_part": "what holds the run back, by its [diagnosis](convergence.md)",
+    "largest_part": "what holds the run back, by its [diagnosis](commands.md#the-diagnosis)",
 }
 
 

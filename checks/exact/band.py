@@ -97,7 +97,7 @@ class Band:
 def _bernstein_margin(samples: Array, span: Array) -> Array:
     """Half-widths of empirical Bernstein intervals (Maurer and Pontil), at the refutation level.
 
-    The `span` of a draw is assumed, not proven: docs/statistics.md says when that matters.
+    The `span` of a draw is assumed, not proven: docs/claims.md says when that matters.
     """
     draws, cells = samples.shape
     if draws < statistics.FEWEST_DRAWS_TO_REFUTE:

@@ -1,7 +1,7 @@
 """Proven ranges of an instance's measurements, from the real round run on wide balls.
 
 Whatever a sample would draw becomes a ball that holds all its values: membership of the cohort, the
-gradient noise, the rules' draws, and the Gaussian noise within each shell. docs/statistics.md has
+gradient noise, the rules' draws, and the Gaussian noise within each shell. docs/claims.md has
 the argument.
 """
 

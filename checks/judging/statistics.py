@@ -1,4 +1,4 @@
-"""Tests of the mean of sampled differences lhs − rhs. docs/statistics.md derives their levels.
+"""Tests of the mean of sampled differences lhs − rhs. docs/claims.md derives their levels.
 
 There are two, because the two mistakes differ in cost. Leaving Student's interval only makes a
 claim suspect. Refuting it takes winning a bet against it, which needs a proven range.

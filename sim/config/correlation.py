@@ -14,8 +14,8 @@ Coefficient = Annotated[float, Field(ge=-1e12, le=1e12), Numeric]
 class Correlation(Section):
     noise: Annotated[Literal["independent", "banded", "blt"], AnyCase] = Field(
         default="independent",
-        description="how the noise is [correlated across rounds](correlated-noise.md); `banded` if "
-        "either of the next two keys is given",
+        description="how the noise is [correlated across rounds](privacy.md#correlated-noise); "
+        "`banded` if either of the next two keys is given",
     )
     bands: Count | None = Field(
         default=None,

@@ -119,12 +119,12 @@ class Data(Section):
     )
     scale: Annotated[Literal["auto", "private", "none"], AnyCase] = Field(
         default="auto",
-        description="`private` standardises [the features](tables.md), and `auto` does so for a "
-        "built-in model on raw numbers",
+        description="`private` standardises [the features](data.md#scaling), and `auto` does so "
+        "for a built-in model on raw numbers",
     )
     missing: Annotated[Literal["auto", "refuse", "impute"], AnyCase] = Field(
         default="auto",
-        description="`impute` fills a feature's [gaps](tables.md#gaps) with its private mean, and "
+        description="`impute` fills a feature's [gaps](data.md#gaps) with its private mean, and "
         "`auto` does so in a table that is scaled",
     )
     bounds: dict[str, tuple[Number, Number]] | None = Field(
@@ -135,7 +135,7 @@ class Data(Section):
         ge=0,
         le=1e6,
         description="the noise multiplier of all that is released before the first round; default "
-        "[by N and the budget](tables.md#what-they-cost)",
+        "[by N and the budget](data.md#what-scaling-costs)",
     )
 
     @field_validator("source")

@@ -1,4 +1,4 @@
-"""The [objective] table: functions whose constants are known. docs/objectives.md defines them."""
+"""The [objective] table: functions with known constants. docs/configuration.md defines them."""
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -47,8 +47,8 @@ def _as_floats(name: str, value: Any, depth: int) -> Any:
 
 class Objective(Section):
     shape: Annotated[ShapeName, AnyCase] = Field(
-        description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij), a [hull](objectives.md#hulls), or "
-        "[matrices](objectives.md#matrices)"
+        description="φ in f_i(x) = Σ_j w_ij φ(x_j − c_ij), a [hull](configuration.md#hulls), or "
+        "[matrices](configuration.md#matrices)"
     )
     weights: NumberRows | None = Field(default=None, description="w: a row of d for each client")
     centers: NumberRows | None = Field(default=None, description="c: as many rows; default 0")
@@ -83,8 +83,8 @@ class Objective(Section):
     start: list[Coordinate] | None = Field(default=None, description="x_1; default all ones")
     states: dict[str, Any] | None = Field(
         default=None,
-        description="the algorithm's [first states](objectives.md#first-states) by name, such as "
-        "`server_momentum`; by default its own",
+        description="the algorithm's [first states](configuration.md#first-states) by name, such "
+        "as `server_momentum`; by default its own",
     )
     gradient_noise: list[Coordinate] | None = Field(
         default=None, description="v: each gradient is ∇f_i + ξv; default 0"

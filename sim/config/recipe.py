@@ -1,7 +1,7 @@
 """The settings of a run on data whose config leaves them open.
 
 They follow from the budget, the model's size and what the survey released, so choosing them costs
-no further privacy. The constants were chosen once, on public tables that docs/training.md lists.
+no further privacy. The constants were chosen on public tables that docs/measurements.md lists.
 """
 
 import math

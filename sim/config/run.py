@@ -22,7 +22,7 @@ class Model(Section):
         default="logistic",
         description="`logistic`, `linear`, `mlp`, `cnn`, `resnet18`, or `file.py:factory`: see "
         "[models](data.md#models). `auto` is either of the first two, as the labels show, and is "
-        "the default if any settings are [chosen](training.md#the-defaults)",
+        "the default if any settings are [chosen](configuration.md#the-defaults)",
     )
     hidden: list[Annotated[int, Field(ge=1, le=16384), Numeric]] = Field(
         default=[64],
@@ -104,7 +104,7 @@ class Config(Section):
         description="the precision of training; measurements are summed in float64",
     )
     engine: Annotated[Literal["auto", "batched", "vmap", "loop"], AnyCase] = Field(
-        default="auto", description="how clients train: see [engines](performance.md#engines)"
+        default="auto", description="how clients train: see [engines](configuration.md#engines)"
     )
     block_megabytes: Number | None = Field(
         default=None,
@@ -117,12 +117,12 @@ class Config(Section):
         default=1,
         ge=0,
         description="rounds between whole-population measurements; 0 turns them off. On your own "
-        "data the default [follows their cost](performance.md#measuring)",
+        "data the default [follows their cost](configuration.md#measuring)",
     )
     curve_rows: Count | None = Field(
         default=None,
         ge=0,
-        description="the most rows behind a point of the [curves](performance.md#curves) outside "
+        description="the most rows behind a point of the [curves](configuration.md#curves) outside "
         "measured rounds; 0 for none. By default it follows their cost, or is 0 if you set "
         "`measure_every = 0`",
     )
@@ -145,7 +145,7 @@ class Config(Section):
     objective: Objective | None = None
     protocol: Protocol
     sweep: dict[str, Any] | None = Field(
-        default=None, description="the grid of a [sweep](sweeps.md); ignored by `run`"
+        default=None, description="the grid of a [sweep](commands.md#sweeps); ignored by `run`"
     )
     counterexample: Counterexample | None = None
 

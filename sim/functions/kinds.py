@@ -1,4 +1,4 @@
-"""How a shape and a class of functions are declared. docs/objectives.md has the recipe."""
+"""How a shape and a class of functions are declared. docs/architecture.md has the recipe."""
 
 import math
 from collections.abc import Callable, Mapping

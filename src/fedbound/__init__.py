@@ -29,7 +29,7 @@ from fedbound.sim.measure.quantity import quantity
 
 # The first paper's claims by id, in the order of the proof. `ledger` gives any paper's.
 LEDGER = MappingProxyType({declared.id: declared for declared in blur_lus.LEDGER})
-# Assumptions that f is in a class of functions, such as `classes.PL`. docs/objectives.md has them.
+# Assumptions that f is in a class of functions, such as `classes.PL`. docs/claims.md has them.
 classes = SimpleNamespace(**ASSUMPTIONS)
 
 __all__ = [

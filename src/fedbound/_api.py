@@ -93,7 +93,7 @@ def ledger(paper: Names) -> Mapping[str, Claim]:
     """Look up the built-in claims of one or more papers.
 
     Args:
-        paper: A paper's name from docs/papers.md, such as "blur-lus"; several names, in a list or
+        paper: A paper's name from docs/findings.md, such as "blur-lus"; several names, in a list or
             between commas; or "all".
 
     Returns:
@@ -181,7 +181,7 @@ def verify(
 ) -> Verdicts:
     """Try to prove claims, and search for counterexamples among small problems.
 
-    A claim that holds has only been proved if its result says `proved`. docs/verdicts.md explains
+    A claim that holds has only been proved if its result says `proved`. docs/claims.md explains
     each verdict.
 
     Args:

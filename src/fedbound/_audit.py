@@ -35,7 +35,7 @@ def audit(
 
     The mechanism claims to clip each update and to add Gaussian noise to their sum. The attacks try
     to tell its outputs with a planted client from those without. If one does better than the claim
-    allows, the claim is false. docs/audits.md has the method.
+    allows, the claim is false. docs/privacy.md has the method.
 
     Args:
         mechanism: Your function `mechanism(updates, example_counts)`, or "file.py:name" for it. It

@@ -535,7 +535,7 @@ def audit(
     delta: Delta = 1e-5,
     trials: Annotated[
         int | None,
-        typer.Option(help="For each of two inputs.", show_default="as docs/audits.md says"),
+        typer.Option(help="For each of two inputs.", show_default="by the kind of audit"),
     ] = None,
     seed: Annotated[int, typer.Option(help="Fixes the simulator's draws.")] = 0,
     rounds: Annotated[

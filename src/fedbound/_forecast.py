@@ -37,7 +37,7 @@ def forecast(
     """Estimate the test scores that a private run on many users would reach, from a small pilot.
 
     It simulates the full run's size and noise on copies of the pilot's users, and scores the models
-    by cross-validation. docs/forecast.md has the method. A forecast is not private, so the pilot
+    by cross-validation. docs/commands.md has the method. A forecast is not private, so the pilot
     should be public or proxy data.
 
     Args:

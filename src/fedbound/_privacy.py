@@ -91,7 +91,7 @@ def privacy(
         sampling: "poisson" takes each user with probability P/N, and "fixed" takes exactly P.
         client_state: Whether clients keep state between rounds, as with error feedback. Fixed-size
             cohorts and banded noise then get no credit for sampling.
-        noise: How the noise is correlated across rounds, as docs/correlated-noise.md explains.
+        noise: How the noise is correlated across rounds, as docs/privacy.md explains.
         bands: The bands of "banded" noise. Without `min_separation`, cohorts are drawn by cyclic
             Poisson sampling from that many groups.
         noise_coefficients: The first column of a Toeplitz matrix, in place of an optimised one.

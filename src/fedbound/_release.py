@@ -32,7 +32,7 @@ def release(
 
     Raises:
         InputError: If the run is not private, as when its noise came from a seed, its ε is
-            infinite, or its data does not name its users. docs/release.md lists every case.
+            infinite, or its data does not name its users. docs/privacy.md lists every case.
     """
     from fedbound.analysis.release import write_release
 

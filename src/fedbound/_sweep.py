@@ -22,7 +22,7 @@ def sweep(
 ) -> "DataFrame":
     """Run every point of a grid of configs, each into a run folder of its own.
 
-    Called again on the same folder, it runs only what is unfinished. docs/sweeps.md describes
+    Called again on the same folder, it runs only what is unfinished. docs/commands.md describes
     grids, variants and tuning.
 
     Args:

@@ -131,7 +131,7 @@ def train(
     Args:
         data: A DataFrame; the path of a file or folder; tensors or arrays as `(x, y)` or
             `(x, y, client)`; a dict of arrays with the keys of an .npz file; or a tokenizer's
-            output with a `client` for each text, as docs/text.md describes.
+            output with a `client` for each text, as docs/data.md describes.
         model: An `nn.Module`, of which a copy is trained, or a config's `model.kind`, such as
             "mlp". By default it is "logistic", or "auto" if any settings are left to be chosen.
         loss: A function `loss(outputs, labels)`, or "file.py:name" for it, in place of
@@ -141,7 +141,7 @@ def train(
         progress: Whether to print notes and a progress bar to standard error. By default that is
             done in a notebook. The settings that were chosen are printed unless this is False.
         settings: Keys from any table of a config, as docs/configuration.md lists them. It needs
-            `target_epsilon` or `noise_multiplier`. docs/training.md says how the rest is chosen.
+            `target_epsilon` or `noise_multiplier`. That page says how the rest is chosen.
 
     Returns:
         The trained model, its guarantee and the run's measurements.

@@ -79,7 +79,7 @@ def worst_case(
 
     The ratio is the best constant that the bound could have, as far as the search can tell: the
     true worst case may be larger, up to `upper` if the prover can handle the claim.
-    docs/worst-cases.md has examples.
+    docs/claims.md has examples.
 
     Args:
         claim: A function declared with `@claim`, or the id of a built-in claim.

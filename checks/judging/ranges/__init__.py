@@ -1,1 +1,1 @@
-"""Proven ranges for the draws of a claim. docs/statistics.md has the argument."""
+"""Proven ranges for the draws of a claim. docs/claims.md has the argument."""

@@ -9,7 +9,7 @@ class Finding(BaseModel):
     """What one family of probes showed.
 
     Attributes:
-        family: The family's name, as docs/audits.md lists it.
+        family: The family's name, as docs/privacy.md lists it.
         result: Whether its attacks beat the claim, or it could not be run.
         probe: The input of its strongest attack, or why it was skipped.
         planted_clients: The number of clients that this attack planted.
