@@ -9,30 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterSciNotation, MaxNLocator
 
-# The colours of seaborn's palette for colour-blind readers.
-_COLOURS = "#0173b2 #de8f05 #029e73 #d55e00 #cc78bc #ca9161 #fbafe4 #949494 #ece133 #56b4e9"
-PALETTE: list[Any] = [to_rgb(colour) for colour in _COLOURS.split()]
-BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY = PALETTE[:8]
-_STYLE: dict[Any, Any] = {
-    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], ".15"),
-    **dict.fromkeys(["axes.edgecolor", "grid.color"], ".8"),
-    **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize"], 10.2),
-    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 9.35),
-    **dict.fromkeys(["axes.grid", "axes.axisbelow", "patch.force_edgecolor"], True),
-    **dict.fromkeys(["xtick.bottom", "ytick.left"], False),
-    "axes.linewidth": 1.25,
-    "axes.titley": 1,  # or every drawing would measure all the tick labels, to place the title
-    "grid.linewidth": 1,
-    "lines.solid_capstyle": "round",
-    "patch.edgecolor": "white",
-}
+BLUE, ORANGE, GREEN, RED, PURPLE, _, _, GREY, *_ = sns.color_palette("colorblind")
 _MOST_POINTS = 1000
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _DPI = 150
@@ -41,7 +25,11 @@ _DPI = 150
 @contextmanager
 def house_style() -> Iterator[None]:
     """Set the grid and the fonts for the figures that are made inside this context."""
-    with rc_context(_STYLE):
+    with (
+        sns.axes_style("whitegrid"),
+        sns.plotting_context("notebook", font_scale=0.85),
+        rc_context({"axes.titley": 1}),  # or each drawing would measure all ticks to place a title
+    ):
         yield
 
 
@@ -122,8 +110,9 @@ def by_round(
     shown = slice(None, None, -(1 + len(mean) // _MOST_POINTS))  # thinned, keeping the last round
     if len(mean):
         marker = "o" if len(mean) < 10 else None
-        panel.plot(mean.iloc[shown].sort_index(), marker=marker, mec="white", mew=0.75, **style)
-        panel.set_ylabel(panel.get_ylabel() or column)
+        sns.lineplot(
+            mean.iloc[shown], estimator=None, marker=marker, ax=panel, legend=False, **style
+        )
     if len(mean) and band:
         edges = (mean.index[shown], found["low"].iloc[shown], found["high"].iloc[shown])
         panel.fill_between(*edges, color=style["color"], alpha=0.2, lw=0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
 from matplotlib.axes import Axes
 
 from fedbound.analysis.diagnosis.predictions import OF_UPDATES, mean_by_round
@@ -47,5 +48,5 @@ class Updates:
         pad = max(0, 0.01 * (high or 1) - (high - low))  # equal values need bins of some width
         edges = np.linspace(low - pad, high + pad, _BINS + 1)
         counts = np.sum([np.histogram(values, edges)[0] for values in parts()], axis=0)
-        panel.bar(edges[:-1], counts, np.diff(edges), align="edge", color=BLUE, alpha=0.75, lw=0.5)
+        sns.histplot(x=edges[:-1], weights=counts, bins=list(edges), color=BLUE, ax=panel)
         return high

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedbound.analysis import wording
 from fedbound.analysis.figures.illustration import Illustration
-from fedbound.analysis.figures.plotting import PALETTE, literal
+from fedbound.analysis.figures.plotting import literal
 from fedbound.analysis.sweep.folder import SweepFolder
 from fedbound.analysis.sweep.outcomes import outcome_measure, outcomes
 from fedbound.analysis.sweep.panels import panels
@@ -84,7 +85,7 @@ def _figure(table: pd.DataFrame, labels: dict[str, str]) -> Figure:
 def _points(panel: Axes, table: pd.DataFrame, value: str, margin: str) -> None:
     settings, variants = list(table["setting"].unique()), table["variant"].unique()
     shifts = (np.arange(len(variants)) - (len(variants) - 1) / 2) * 0.6 / len(variants)
-    looks = zip(cycle(PALETTE), cycle("osD^vP"))
+    looks = zip(cycle(sns.color_palette("colorblind")), cycle("osD^vP"))
     for variant, shift, (color, marker) in zip(variants, shifts, looks, strict=False):
         rows = table[table["variant"] == variant]
         x = rows["setting"].map(settings.index) + shift

@@ -147,9 +147,9 @@ def test_only_a_stated_zero_turns_the_curves_off_and_they_change_nothing(tmp_pat
 @pytest.mark.parametrize(
     "keys", [{"replicates": 3}, {"server_momentum": 0.9, "error_feedback": True}]
 )
-def test_a_module_with_dropout_has_sampled_curves_and_the_same_model(keys):
+def test_a_module_with_random_layers_has_sampled_curves_and_the_same_model(keys):
     torch.manual_seed(0)
-    module = nn.Sequential(nn.Linear(12, 8), nn.Dropout(0.5), nn.Linear(8, 2))
+    module = nn.Sequential(nn.Linear(12, 8), nn.RReLU(), nn.Linear(8, 2))
     keys = (
         PROTOCOL
         | keys
