@@ -2,6 +2,11 @@
 
 There are two, because the two mistakes differ in cost. Leaving Student's interval only makes a
 claim suspect. Refuting it takes winning a bet against it, which needs a proven range.
+
+The rounding allowance is taken from each draw and added to the bet's divisor, which can only lower
+the wealth. An equality counts as two assertions. A violation of δ takes about 30/log(1 + δ/b) draws
+to show, where −b is the least that a draw can be. A sample that leaves its last shell's range is
+not from the protocol that the ranges describe, so they are then not used.
 """
 
 import math

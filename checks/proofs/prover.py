@@ -1,4 +1,9 @@
-"""Proving a claim: which sizes to try, and what to make of their certificates."""
+"""Proving a claim: which sizes to try, and what to make of their certificates.
+
+An expectation about one round is proved given the round's start. If the claim relates several
+rounds, or uses `m.expected`, it is proved given the run's start. A certificate says nothing of a
+case in which a side is NaN or infinite.
+"""
 
 import math
 from collections.abc import Iterator

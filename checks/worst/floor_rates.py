@@ -3,6 +3,10 @@
 Run n has n² times the rounds, and steps that are n times shorter or stay as they are. Most of those
 runs are far too long to make. Since the model stays at the floor, a few rounds stand for all, while
 the claim reads the whole run's T. One long run checks that they do.
+
+n goes up to 2²⁴. The long run must keep half of the predicted ratio, any state must have settled,
+and the model must not drift in its second half. So a floor from which error feedback escapes later
+refutes nothing.
 """
 
 import math

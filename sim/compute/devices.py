@@ -167,9 +167,7 @@ def repeatable(device: torch.device) -> Iterator[None]:
     try:
         torch.use_deterministic_algorithms(True, warn_only=only_warns or not asked)
         settings.fill_uninitialized_memory = False  # it would cost a launch for each new tensor
-        with sdpa_kernel(
-            SDPBackend.MATH
-        ):  # the fused kernels keep their order when torch only warns
+        with sdpa_kernel(SDPBackend.MATH):  # fused kernels ignore a setting that only warns
             yield
     finally:
         torch.use_deterministic_algorithms(asked, warn_only=only_warns)

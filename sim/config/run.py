@@ -101,7 +101,7 @@ class Config(Section):
     )
     dtype: Annotated[Literal["float32", "float64"], AnyCase] = Field(
         default="float32",
-        description="the precision of training; measurements are summed in float64",
+        description="the precision of training; measurements are stored in float64",
     )
     engine: Annotated[Literal["auto", "batched", "vmap", "loop"], AnyCase] = Field(
         default="auto", description="how clients train: see [engines](configuration.md#engines)"

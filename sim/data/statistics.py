@@ -3,6 +3,8 @@
 A search finds a point among each column's values, a histogram finds how far they lie from it, and
 the moments are taken within that range. The rows reach the result only through `Curator.release`.
 Arrays are [R, d]: a run has one replicate, and an audit many.
+
+A heavy tail leaves the estimated spread too small, which is still usable.
 """
 
 import math

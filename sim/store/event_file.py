@@ -2,6 +2,9 @@
 
 Its own writer works in a thread, which hides a full disk and cannot be told to write after the
 summary. It also sums each record in pure Python, which takes longer than a small round.
+
+A running TensorBoard follows a resumed run, but its HParams tab keeps the old `rounds` until it is
+restarted.
 """
 
 import os

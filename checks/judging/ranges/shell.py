@@ -1,4 +1,11 @@
-"""Nested events that confine Gaussian noise and a Poisson cohort's size, and their chances."""
+"""Nested events that confine Gaussian noise and a Poisson cohort's size, and their chances.
+
+For a standard normal z in d dimensions, a unit vector e independent of it, and q = P/N, each of
+these fails with a chance of at most e⁻ˣ: ‖z‖² ≤ d + 2√(dx) + 2x and ‖z‖² ≥ d − 2√(dx) (Laurent and
+Massart); |⟨z, e⟩| ≤ √(2x); and the cohort's size is within √(2P(1 − q)x) + 2x/3 of P on a given
+side (Bernstein). With n such inequalities in a draw, x = log(n/(0.99p)) for a shell that may fail
+with chance p. The other hundredth of p lets a trace bound each Gaussian number by itself.
+"""
 
 import math
 from typing import NamedTuple

@@ -1,6 +1,11 @@
 """Telling two neighbouring inputs apart by a mechanism's outputs, with certified error rates.
 
 Everything about the attack is fixed on one set of trials, and its rates are counted on another.
+
+Each attack is a threshold on one statistic of an output. The position along the planted direction,
+or along a learned one, shows too large a shift for the noise. The distance from the usual output
+shows a change in the noise's scale. The highest and lowest moved entries show bounded noise, and
+the one nearest to zero shows entries without noise.
 """
 
 from collections.abc import Callable, Iterable

@@ -3,6 +3,10 @@
 A trial is one run. The attack first learns how the noise is correlated across rounds, from runs on
 zeros. It then plants a user in the allowed rounds that this noise hides least, and looks where
 theory says that the user shows most. So it needs no matrix, and trusts none that it is given.
+
+Each family of probes gets an eighth of the error level. Under heavy noise up to 16 users are
+planted at once. A stated matrix may have its columns scaled alike or, if they cannot overlap, each
+scaled to norm 1.
 """
 
 import math

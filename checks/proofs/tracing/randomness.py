@@ -1,6 +1,9 @@
 """A round's random draws as unknown vectors: noise, and the errors of sampling and of rules.
 
 With E⟨·,·⟩ as the inner product, a draw of mean 0 is orthogonal to everything that came before it.
+
+The error of sampling has the mean square (N − P)/(P(N − 1))·mean‖Δ_i − Δ̄‖² for fixed-size cohorts,
+(1 − P/N)/P·mean‖Δ_i‖² for Poisson ones, and mean‖Δ_i − Δ̄‖²/P with replacement.
 """
 
 import itertools

@@ -2,6 +2,9 @@
 
 A client's coin or subset multiplies a vector, which gives that vector's mean plus an error of mean
 0. The coins that all share are few, so the round is traced once for each way that they can fall.
+
+A coin or subset with the chance p for each entry turns v into pv, plus an error of mean square p(1
+− p)‖v‖².
 """
 
 from dataclasses import dataclass, replace

@@ -2,6 +2,10 @@
 
 Nothing here knows what a state means. Each is a multiple of a vector that states often resemble,
 plus entries of its own on that vector's scale. The genes choose all three.
+
+Clients of one kind share their first state. A state that is no vector of the model's length, such
+as a step counter, starts as its rule sets it. The interpolation search always starts from the
+algorithm's own state.
 """
 
 from collections.abc import Sequence
