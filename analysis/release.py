@@ -219,6 +219,11 @@ def _usage(model: StoredModel) -> list[str]:
         f"- It takes {takes}.",
         f"- It gives {gives}.",
     ]
+    if hashed := [column.name for column in steps.columns if column.buckets]:
+        lines.append(
+            f"- Rare values of {_listed(hashed)} share hashed features. An unknown or misspelt "
+            "value there is read as a rare one, with no warning."
+        )
     if model.adapter:
         name = model.adapter.get("base_model_name_or_path")
         lines.append(

@@ -42,6 +42,13 @@ class Jitter(nn.Module):
         return x + random.gauss(0, 1)
 
 
+class Coins(nn.Module):
+    """Dropout by hand, from torch's generator."""
+
+    def forward(self, x):
+        return x * torch.bernoulli(x.detach() * 0 + 0.5) if self.training else x
+
+
 def layers(*middle):
     return lambda n: nn.Sequential(nn.Flatten(), nn.Linear(n, 5), *middle, nn.Linear(5, 4))
 
@@ -49,7 +56,7 @@ def layers(*middle):
 MODULES = {
     "module": layers(nn.Tanh()),
     "dropout": layers(nn.Dropout()),
-    "random slopes": layers(nn.RReLU()),
+    "coins": layers(Coins()),
     "jitter": layers(Jitter()),
     "tokens": Tokens,
 }

@@ -218,3 +218,16 @@ def test_images_are_taken_as_they_were_in_training(tmp_path, encoded):
     if not encoded:
         with pytest.raises(fedbound.InputError, match="uint8"):
             model.predict(x.astype(int))
+
+
+@pytest.mark.filterwarnings("ignore:too few users have")
+def test_the_card_says_which_columns_are_hashed(tmp_path):
+    rng, users = np.random.default_rng(0), np.arange(4000)
+    frame = pd.DataFrame(
+        {"client": users, "town": [f"t{k}x" for k in rng.integers(400, size=4000)]}
+    )
+    frame["home"], frame["label"] = rng.choice(["own", "rent"], 4000), users % 2
+    trained = fedbound.train(frame, target_epsilon=4, rounds=2, progress=False)
+    card = (fedbound.release(trained, tmp_path / "public") / "README.md").read_text("utf-8")
+    (line,) = (line for line in card.splitlines() if "hashed" in line)
+    assert ("town" in line, "home" in line) == (True, False)

@@ -205,7 +205,7 @@ def test_each_local_process_gets_a_gpu_of_its_own(monkeypatch):
 
 
 def test_a_worker_has_its_module_before_its_first_job():
-    loaded = partial(eval, "'colorsys' in __import__('sys').modules")
+    loaded = partial(eval, "'tabnanny' in __import__('sys').modules")
     for jobs in 0, 1:
-        with local_workers(1, gpus=0, preload="colorsys", jobs=jobs) as run:
+        with local_workers(1, gpus=0, preload="tabnanny", jobs=jobs) as run:
             assert list(run([loaded])) == [(0, bool(jobs))]

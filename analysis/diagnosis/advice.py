@@ -23,6 +23,11 @@ class Advice(NamedTuple):
         return f"{self.direction} {self.key}{self.more}"
 
 
+SHORTER_CLIP = Advice(
+    "lower", "clip_norm", ", which scales the noise and leaves a run's ε as it is"
+)
+
+
 def advise(cause: str, run: RunFolder, s: Setting, found: Split) -> Advice:
     mean = found.table.mean()
     variance, left = mean["privacy_noise"] + mean["sampling"], mean["optimisation"]
@@ -39,7 +44,7 @@ def advise(cause: str, run: RunFolder, s: Setting, found: Split) -> Advice:
     if only_slows and cause == "drift":
         return Advice("raise", "server_lr", "; this bias mainly shortens the steps")
     if cause == "privacy_noise" and run.rounds["clip_fraction"].mean() < 0.5:
-        return Advice("lower", "clip_norm", ", which scales the noise and leaves ε as it is")
+        return SHORTER_CLIP
     if cause in ("sampling", "privacy_noise"):
         return _against_variance(run, s, found)
     private = s.sigma > 0

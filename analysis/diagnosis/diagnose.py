@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import stdtrit
 
-from fedbound.analysis.diagnosis.advice import Advice, advise
+from fedbound.analysis.diagnosis.advice import SHORTER_CLIP, Advice, advise
 from fedbound.analysis.diagnosis.split import (
     BIAS_PARTS,
     TERMS,
@@ -60,12 +60,13 @@ def diagnose(run: RunFolder, s: Setting) -> Diagnosis:
     if run.config.objective is not None and s.f_star == -math.inf:
         return Diagnosis("With these weights f has no lower bound, so no setting converges.")
     if s.algorithm:
-        why = "The causes of a floor are worked out for plain DP-FedAvg only"
-        facts = f"Here {_basics(run)}"
-        if s.sigma and run.rounds["clip_fraction"].mean() < _HARDLY_CLIPPED:
-            advice = Advice("lower", "clip_norm", ", which scales the noise and leaves ε as it is")
-            return Diagnosis(f"{why}. {facts}: {advice}.", advice=advice)
-        return Diagnosis(f"{why}. {facts}.")
+        facts = f"In this run {_basics(run)}"
+        limit = "A fuller diagnosis is made only for plain DP-FedAvg"
+        # This hint is too rough to be worth a second run on real users, which would spend ε again.
+        simulated = s.sigma and not run.summary.secret_noise
+        if simulated and run.rounds["clip_fraction"].mean() < _HARDLY_CLIPPED:
+            return Diagnosis(f"{facts}: {SHORTER_CLIP}. {limit}.", advice=SHORTER_CLIP)
+        return Diagnosis(f"{facts}. {limit}.")
     with np.errstate(all="ignore"):
         found = split(run, s)
     if found is None:

@@ -93,7 +93,11 @@ def definition(f: Functions) -> Iterator[Block]:
         f"The model x has d = {f.d} coordinate{'s' * (f.d > 1)}. The objective f is the mean of "
         f"the functions of N = {plural(f.counts.sum(), 'client')}"
         + ", each weighted by its share" * bool(f.spec.shares)
-        + (". One of kind i has the function" if f.known else ".")
+        + (
+            ". Clients of one kind are identical, and one of kind i has the function"
+            if f.known
+            else "."
+        )
     )
     if not f.known:
         yield Paragraph("The code of this objective defines them, from the following keys.")

@@ -414,7 +414,8 @@ def prove(
 def _one_claim(claim: str | None, claims: Path | None) -> Claim:
     chosen = select(load_claims(claims) if claims else None, [claim] if claim else None)
     if len(chosen) > 1:
-        raise InputError(f"name one claim: {', '.join(one.id for one in chosen)}.")
+        names = ", ".join(one.id for one in chosen)
+        raise InputError(f"name one claim after the command's own name. The choices are {names}.")
     return chosen[0]
 
 

@@ -72,9 +72,11 @@ def _at_each_budget(
     tables: Mapping[str, Any], epsilon: float | Iterable[float] | None, origin: str, folder: Path
 ) -> list[Config]:
     """The cohort is the full run's, and so may be larger than the pilot."""
-    tables = _in_lower_case(tables)
-    if "data" not in tables or not isinstance(tables.get("protocol"), Mapping):
-        raise InputError(f"{origin}: a forecast needs the pilot's [data], and a [protocol].")
+    tables = {"protocol": {}} | _in_lower_case(tables)
+    if "data" not in tables:
+        raise InputError(f"{origin}: a forecast needs a [data] table that names the pilot.")
+    if not isinstance(tables["protocol"], Mapping):
+        raise InputError(f"{origin}: protocol should be a table, written as [protocol].")
     given = _in_lower_case(tables["protocol"])
     epsilon = given.get("target_epsilon") if epsilon is None else epsilon
     several = isinstance(epsilon, Iterable) and not isinstance(epsilon, str)

@@ -223,10 +223,12 @@ def show_proof(found: Proof, folder: Path) -> None:
     if math.isfinite(found.ratio):
         say(f"  The least certified lhs/rhs is {wording.rounded(found.ratio, math.ceil)}.")
     if found.constants:
-        factors = ", ".join(f"{name} by {factor:g}" for name, factor in found.constants.items())
-        say(f"  It still holds with its terms multiplied: {factors}.")
+        factors = (f"“{name}” by {factor:g}" for name, factor in found.constants.items())
+        say(f"  On the right side you may multiply the term {', and '.join(factors)}.")
     if found.step_factor:
         say(f"  With its own constants, it holds for steps {found.step_factor:g} times as long.")
+    if not (found.proved or found.instance):
+        say("  It may be false: `fedbound verify` searches for a counterexample.")
     say(f"Written to {folder}")
 
 
@@ -245,6 +247,7 @@ def show_worst_case(found: WorstCase, out: Path | None) -> None:
     digits = wording.digits_apart(low, high, refuted=False, least=6)
     say(f"  left side   {wording.fraction(found.lhs, digits)}")
     say(f"  right side  {wording.fraction(found.rhs, digits)}")
+    say("  The ratio is less than that of these sides by what rounding and chance could add.")
     say(f"  {found.method}; searched {wording.ranges(found.ranges)}")
     say(f"Written to {out}" if out else f"\n{found.instance}")
 

@@ -81,9 +81,11 @@ class Trained:
         own, scores = self.privacy, {"training loss": self.loss} | self.scores
         shown = (f"{k.replace('_', ' ')} {v:.4g}" for k, v in scores.items() if v is not None)
         simulated = any("describes a simulation" in line for line in own.coverage)
+        kind = self._description.kind if self._description else "own"
+        name = type(self.model).__name__ if kind == "own" else kind
         return "\n".join(
             [
-                f"{type(self.model).__name__}, after {self.rounds['round'].max() + 1:,} rounds",
+                f"Model: {name}, after {self.rounds['round'].max() + 1:,} rounds",
                 f"Privacy: {own.in_words}" + ", as a simulation" * simulated,
                 f"Scores, which are not private: {', '.join(shown)}",
             ]

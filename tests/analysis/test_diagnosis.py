@@ -221,3 +221,14 @@ def test_unfinished_and_diverged_runs_say_so(tmp_path):
     assert diagnosed(read_run(tmp_path / "diverged")).advice[:2] == ("lower", "server_lr")
     wild = huber([[1]], shape="quadratic", dtype="float32", local_lr=1e9, local_steps=9)
     assert diagnosed(stored(wild, tmp_path / "wild")).advice[:2] == ("lower", "local_lr")
+
+
+@pytest.mark.parametrize(("seed", "advised"), [({"seed": 0}, True), ({}, False)])
+def test_a_rough_hint_is_not_given_where_following_it_would_spend_privacy(seed, advised, tmp_path):
+    rows = {"x": np.eye(40), "y": np.arange(40) % 2, "client": np.arange(40)}
+    keys = {"rounds": 2, "cohort_size": 20, "local_lr": 0.01, "clip_norm": 9, "noise_multiplier": 1}
+    keys |= {"server_momentum": 0.5, "classes": [0, 1], "clients": 40, "test_fraction": 0}
+    fedbound.train(rows, "logistic", out=tmp_path, scale="none", **keys, **seed)
+    found = diagnosed(read_run(tmp_path))
+    assert "0% of the updates were clipped" in found.sentence
+    assert ("lower clip_norm" in found.sentence) == advised

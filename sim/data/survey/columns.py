@@ -263,7 +263,8 @@ class ColumnSurvey:
         if exact[np.isin(values.names, lost)].sum() > COMMON * poll.users:
             self._notes.append(
                 f"Warning: too few users have {listed(lost, 4)} in column {quoted(name)} for a "
-                f"feature of their own. If they are public, list them in data.{key}."
+                "feature of their own, so they share hashed features or get none. If they are "
+                f"public, list them in data.{key}, which in Python is `{key}={{column: values}}`."
             )
         return selected
 

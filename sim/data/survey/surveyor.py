@@ -226,7 +226,8 @@ def _too_few(poll: Poll, spec: Data) -> Undeclared:
     keys = dict(poll.suggested)
     model = {"task": keys.pop("task")} if "task" in keys else {}
     unclear = list(dict.fromkeys(poll.unclear))
-    what = ", ".join(unclear[:6]) + f" and {len(unclear) - 6:,} more" * (len(unclear) > 6)
+    *others, last = unclear[:6] + [f"{len(unclear) - 6:,} more"] * (len(unclear) > 6)
+    what = f"{', '.join(others)} and " * bool(others) + last
     return undeclared(
         f"{spec.source}: {poll.users:,} users are too few to find {what} privately at this ε. "
         f"Nothing was spent. {poll.advice}Allow a larger ε, or declare what is public knowledge, "

@@ -105,11 +105,11 @@ FAULTS = {
         edit(RandomDraws.samples, "(keys := self.problem.keys) is None", "(keys := 0) == 0"),
     ),
     "a module's draws by a client's place": (
-        lambda c: c.model == "random slopes",
+        lambda c: c.model == "coins",
         edit(Draws.for_problem, "if keys is None", "if True"),
     ),
     "a module's draws by block": (
-        lambda c: c.model == "random slopes",
+        lambda c: c.model == "coins",
         edit(Draws.for_problem, "if keys is None", "if True"),
         edit(binding.bind, "1 if problem.one_at_a_time else ", ""),
     ),
