@@ -4,10 +4,12 @@ torch's pool divides every operation and waits for its slowest part. Whole block
 waiting, stay in one core's cache, and have their NumPy calls shared out too.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -41,7 +43,7 @@ def side_by_side(
         with torch.inference_mode(inference), torch.no_grad():  # a thread has modes of its own
             return work(block)
 
-    def in_order(ahead: deque[Future[T]]) -> Iterator[T]:
+    def in_order() -> Iterator[T]:
         for block in later:
             ahead.append(pool.submit(in_lane, block))
             yield ahead.popleft().result()
@@ -49,8 +51,18 @@ def side_by_side(
             yield ahead.popleft().result()
 
     with threads(cores // lanes):
-        pool = ThreadPoolExecutor(lanes, "fedbound", torch.set_num_threads, (cores // lanes,))
+        pool, ahead = _pool(lanes, cores // lanes, os.getpid()), deque[Future[T]]()
         try:
-            yield in_order(deque(pool.submit(in_lane, block) for block in first))
+            ahead.extend(pool.submit(in_lane, block) for block in first)
+            yield in_order()
         finally:
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in ahead if not future.cancel()])
+
+
+@lru_cache(maxsize=2)
+def _pool(lanes: int, share: int, process: int) -> ThreadPoolExecutor:
+    """Return threads that outlast the round, since new ones would set up their BLAS buffers again.
+
+    `process` is in the key because a forked child does not inherit the threads.
+    """
+    return ThreadPoolExecutor(lanes, "fedbound", torch.set_num_threads, (share,))

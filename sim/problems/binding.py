@@ -21,6 +21,7 @@ _LARGEST_TENSOR = 2**29  # numbers that cannot be split into blocks
 _MOST_GROWTH = 1e6  # of correlated noise, beyond which float32 would lose its newest part
 # glibc maps fresh pages for every tensor of over 32 MiB, which costs more than most arithmetic.
 _BLOCK_MEGABYTES = 28
+_SPAN_ALLOWANCE = 1.5  # in the span of their rows, clients hold fewer tensors of a block's size
 _PATH_ALLOWANCE = 8  # a measured round's local paths may take this many times a block
 
 
@@ -86,6 +87,7 @@ def bind(config: Config, draws: Draws) -> Simulator:
     require_states_fit(method, problem)
     usual = _BLOCK_MEGABYTES if start.device.type == "cpu" else block_bytes(start.device) / 2**20
     numbers = (config.block_megabytes or usual) * 2**20 / start.element_size()
+    numbers *= _SPAN_ALLOWANCE if problem.most_rank else 1
     path = method.local_steps * len(start) / _PATH_ALLOWANCE
     loops = config.engine == "loop" or (config.engine == "auto" and problem.prefers_loop)
     fitting = max(1, int(numbers / max(problem.gradient_cost, path)))

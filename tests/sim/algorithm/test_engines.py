@@ -1,6 +1,8 @@
 """The batched engine against the reference, and both against a plain NumPy round."""
 
-from threading import active_count, current_thread
+import multiprocessing
+import time
+from threading import current_thread
 from unittest.mock import patch
 
 import numpy as np
@@ -159,17 +161,32 @@ def test_blocks_side_by_side_give_the_same_bits_as_one_thread(model, mode, monke
 
 
 def test_a_failing_block_stops_the_lanes_and_restores_the_pool():
-    started, before = [], active_count()
+    started, ended = [], []
 
     def work(block):
         started.append(block)
+        time.sleep(0.05 * block.columns.start)
+        ended.append(block)
         return 1 / block.columns.start
 
     with threads(2):
         with pytest.raises(ZeroDivisionError), side_by_side(work, [*blocks(1, 99, 1)], 2) as each:
             list(each)
-        assert (torch.get_num_threads(), active_count()) == (2, before)
+        assert (torch.get_num_threads(), len(ended)) == (2, len(started))
     assert len(started) <= 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_lanes_of_its_own():
+    def use_lanes():
+        with side_by_side(abs, [-1, -2, -3], 2) as each:
+            assert list(each) == [1, 2, 3]
+
+    use_lanes()
+    child = multiprocessing.get_context("fork").Process(target=use_lanes, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 @settings(max_examples=25)
