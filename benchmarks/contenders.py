@@ -10,6 +10,13 @@ from resource import struct_rusage
 from tempfile import TemporaryFile
 from typing import Any
 
+# What fedbound's commands set for themselves. It makes JAX up to a seventh faster too.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "MALLOC_TOP_PAD_": str(2**26),
+}
+
 
 def measure(
     script: str,
@@ -20,7 +27,8 @@ def measure(
 ) -> dict[str, float]:
     path = Path(__file__).with_name(f"{script}.py")
     line = [python or sys.executable, str(path), workload, str(rounds), json.dumps(changes or {})]
-    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    settings = os.environ | (_KEEP_FREED_MEMORY if script == "with_jax" else {})
+    done = subprocess.run(line, capture_output=True, text=True, check=False, env=settings)
     if done.returncode:
         sys.exit(f"{script} failed on {workload}:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])
