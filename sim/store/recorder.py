@@ -57,7 +57,8 @@ def record_run(
     """Simulate, streaming to `folder`, which the caller holds. Returns the final models [R, d]."""
     problem, protocol = run.problem, config.protocol
     work = config.replicates * protocol.cohort_size * problem.gradient_cost
-    per_batch = min(_ROUNDS_PER_BATCH, _WORK_PER_BATCH // (work * protocol.local_steps))
+    steps = 1 if problem.most_rank else protocol.local_steps  # the cost of a span counts them all
+    per_batch = min(_ROUNDS_PER_BATCH, _WORK_PER_BATCH // (work * steps))
     if not problem.start.is_cpu:  # a GPU would stand idle after each fetch
         per_batch = _ROUNDS_PER_BATCH
     pool = torch.get_num_threads() if work >= _WORK_FOR_THREADS else 1

@@ -78,8 +78,13 @@ def whole_numbers(values: NDArray[Any], place: str) -> Integers:
 
 def _grid(given: Any, place: str) -> tuple[Integers, Integers]:
     """Return rows of any lengths as one array that is filled with zeros, and those lengths."""
+    if isinstance(given, np.ndarray) or hasattr(given, "cpu"):
+        given = _on_host(given)
+        if given.ndim == 2 and given.size and given.dtype != object:  # a grid already
+            limits.check_shape(given.shape, place)
+            return whole_numbers(given, place), np.full(len(given), given.shape[1])
     try:
-        rows = [*map(_on_host, _on_host(given) if hasattr(given, "cpu") else given)]
+        rows = [*map(_on_host, given)]
     except (TypeError, ValueError):
         rows = []
     if not rows or any(row.ndim != 1 for row in rows):
