@@ -1,6 +1,7 @@
 """What a round asks of a GPU, counted on torch's `meta` device: `python launches.py [--each]`.
 
-There, reading a value raises. Every operation but a view or an allocation counts as one launch.
+There, reading a value raises, so the run is seeded: secret noise needs the sum on the host. Every
+operation but a view or an allocation counts as one launch.
 """
 
 import sys
@@ -44,7 +45,7 @@ class Launches(TorchDispatchMode):
 
 def counted(workload: str, changes: dict[str, Any]) -> Launches:
     with TemporaryDirectory() as folder:
-        config = tables(workload, changes | {"rounds": 2, "clients": 200}, Path(folder))
+        config = tables(workload, changes | {"rounds": 2, "clients": 200, "seed": 0}, Path(folder))
         parsed = parse_config(config)
         run = prepare(parsed, build_problem(parsed, device=torch.device("meta")))
     rounds = simulate(run, lambda _: Detail.BASIC)

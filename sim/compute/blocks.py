@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 Measured = dict[str, Tensor]
+# Blocks whose small results are held apart. Each one lies between large tensors that have been
+# freed, and keeps the allocator from using that room again.
+_MOST_APART = 8
 
 
 class Block(NamedTuple):
@@ -52,6 +55,8 @@ class Gathered:
             self._sums.append(sums)
         else:
             self._each[-1].append(each)
+            if len(self._each[-1]) == _MOST_APART:
+                self._each[-1] = [_joined(self._each[-1], 1)]
             self._sums[-1] = {name: self._sums[-1][name] + sums[name] for name in sums}
 
     def each(self) -> Measured:
