@@ -4,8 +4,6 @@ import gzip
 import io
 import json
 import struct
-import sys
-import time
 from pathlib import Path
 
 import h5py
@@ -145,30 +143,3 @@ def visits(rare=False):
     return pd.concat(
         [rows, pd.DataFrame([[20, 1, "mauve", "perhaps"]], columns=rows.columns)[: int(rare)]]
     )
-
-
-def write_large(path):
-    """A million rows of 20 features among 100,000 clients, one of which has 50,000."""
-    rng = np.random.default_rng(0)
-    owners = [np.zeros(50_000, int), np.arange(1, 10**5), rng.integers(1, 10**5, 850_001)]
-    client = np.char.add("u", rng.permutation(np.concatenate(owners)).astype("U5"))
-    x, y = rng.normal(size=(10**6, 20)), rng.integers(0, 10, 10**6)
-    columns = {"client": client, **{f"f{k}": x[:, k] for k in range(20)}, "label": y}
-    if path.suffix == ".npz":
-        np.savez(path, x=x, y=y, client=client)
-    elif path.suffix == ".csv":
-        pyarrow.csv.write_csv(pa.table(columns), path)
-    else:
-        write_parquet(path, columns)
-
-
-if __name__ == "__main__":  # for docs/data.md: one call writes the file, the next times it
-    import resource
-
-    large, started = Path(sys.argv[1]), time.perf_counter()
-    if large.exists():
-        print(*load(large, test_fraction=0.2).describe()[:2], sep="\n")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # on Linux
-        print(f"{time.perf_counter() - started:.1f} s, peak {peak / 1e9:.2f} GB")
-    else:
-        write_large(large)

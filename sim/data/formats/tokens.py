@@ -130,6 +130,8 @@ def _within_padding(is_word: Flags, padding: Padding) -> Flags:
 
 def _packed(grid: Integers, kept: Flags, filler: int) -> Integers:
     """Move each row's kept values to its start."""
+    if kept.all():
+        return grid
     counts = kept.sum(1)
     packed = np.full((len(grid), max(1, counts.max())), filler)
     packed[np.arange(packed.shape[1]) < counts[:, None]] = grid[kept]
