@@ -54,7 +54,10 @@ def largest(claim: Claim, seed: int, work: float, known: Sequence[Config]) -> tu
         raise OutOfScope(search.scorer.rejection or "its right side was never positive")
     with part(0.8):
         made = sorted(interpolated(search, work * (0.85 if pinned else 0.3)), key=_ratio)
-    for population in (leaders := search.nearest()[:_FINALISTS]):
+    nearest = search.nearest()
+    # Sampled leaders may owe their places to luck, and come to nothing on fresh draws.
+    exact = [population for population in nearest if search.scorer.route(population.plan).exact]
+    for population in (leaders := dict.fromkeys(nearest[:_FINALISTS] + exact[:1])):
         polish(search, population, work * 0.02)
     bred = [population.best.config for population in leaders if population.best]
     given = _settled(search.verifier, known)

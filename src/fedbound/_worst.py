@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from fedbound._api import AnyPath, Profile, require_effort, workers_for
+from fedbound.checks.blas import one_blas_thread
 from fedbound.checks.judging.claim import Claim
 from fedbound.checks.judging.given import SIZES
 from fedbound.checks.selection import select
@@ -163,6 +164,7 @@ def _points(along: str | None, values: Iterable[float] | None) -> list[float]:
     return points
 
 
+@one_blas_thread()  # as on a worker, since the search's path follows its rounding
 def _search(claim: Claim, seed: int, profile: str, versions: int) -> WorstCase:
     """A claim by itself is first verified, so that its worst case is never below that verdict's."""
     from fedbound.checks.counterexample import counterexample_text

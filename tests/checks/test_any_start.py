@@ -163,6 +163,7 @@ def least(v):
         (Algorithm(server=Rooted()), lambda m, s: at_most(-m.least, m.step_norm)),
     ],
 )
+@pytest.mark.slow
 def test_states_that_give_nan_are_skipped(algorithm, compare):
     result = searched(claim("nan", algorithm=algorithm, **ANY)(compare))
     assert result.verdict == "holds", result.reason

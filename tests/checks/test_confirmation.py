@@ -161,6 +161,7 @@ def test_a_run_at_rest_refutes_no_true_rate(compare):
     )
 
 
+@pytest.mark.slow
 def test_a_point_with_no_range_gives_its_loss_none():
     """The loss is convex, so this holds, but only by an outcome too rare to be drawn."""
 

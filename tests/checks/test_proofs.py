@@ -69,6 +69,7 @@ def test_a_theorem_for_every_number_of_clients_and_step(T, Q, ratio):
     assert found.ratio == pytest.approx(ratio, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_bound_that_is_just_false_is_refuted_and_one_just_true_is_proved(tmp_path):
     claims = [one_of_two(1.04), replace(one_of_two(1.045), id="true")]
     false, true = fedbound.verify(claims=claims).claims

@@ -315,6 +315,7 @@ def test_too_few_instances_is_inconclusive():
         (lambda m, s: at_most(None, 1), "real numbers"),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_claim_is_an_error(compare, message):
     result = searched(compare)
     assert result.verdict == "error"

@@ -68,6 +68,7 @@ def test_true_equalities_raise_no_alarm(claim_id):
     assert verifier._tests <= 6  # about one first look in a thousand is suspect
 
 
+@pytest.mark.slow
 def test_a_two_percent_error_in_the_noise_is_caught():
     config = parse_config(separable(TWELVE, **NOISY))
     assert judge_instance(CLAIMS["eq14"], config).verdict == "holds"

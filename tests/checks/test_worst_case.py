@@ -124,3 +124,4 @@ def test_workers_find_the_worst_cases_that_this_process_does():
         for one in (built_in, replace(built_in, paper=""))
     )
     assert on_workers == here
+    assert min(here.ratios) > 0.9  # its sampled leaders all come to nothing at Q = 2

@@ -58,6 +58,7 @@ def drawing(number):
 
 
 @pytest.mark.parametrize("part", range(len(DRAWING)))
+@pytest.mark.slow
 def test_and_with_rules_that_draw_or_clipping_by_example(part, tmp_path):
     moved = [hold(drawing(number), tmp_path) for number in range(part, CASES // 2, len(DRAWING))]
     assert max(moved) > 0.5
