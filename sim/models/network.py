@@ -191,6 +191,8 @@ class Network(Learner):
             )
             if found is None or found.shapes != list(self.tensors.values()):
                 return None
+            if found.dropouts and not self.drops:  # at a rate of 1, no draw asks for keys
+                return None
             batch, keys = (rows, labels, start.new_ones(count)), _trial_keys(rows)
             by_hand = found.gradients(self.split(point[None]), *(v[None] for v in (*batch, keys)))
             with self.dropping(keys):

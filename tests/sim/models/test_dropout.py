@@ -165,3 +165,9 @@ def test_a_tensor_whose_first_axis_is_not_the_rows_is_masked_as_a_whole():
         assert functional.dropout(torch.ones(3, 4), training=False).all()
     assert len(dropped.flatten(1).unique(dim=0)) > 60
     assert dropped.float().mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_dropout_of_everything_still_drops_although_torch_draws_nothing_for_it():
+    tables = in_memory(model={"kind": "<module>"}, rounds=1, clip_norm=9)
+    own = given(lambda: chain(nn.Tanh(), nn.Dropout(1.0)))
+    assert_same_runs(records(tables, **own), records(tables | {"engine": "loop"}, **own))
